@@ -25,6 +25,11 @@ def test_texts_packed_together_score_as_each_does_alone():
     assert [len(scores) for scores in lm.score(["", "a"])] == [0, 0]
 
 
+def test_the_first_token_is_scored_after_the_opening_one():
+    lm, text = small_model(), random_text(17)
+    np.testing.assert_allclose(lm.score(text, first=True), log_probs(lm, "\n" + text), atol=1e-4)
+
+
 def test_past_the_context_the_window_slides():
     lm, text = small_model(), random_text(141)
     expected = [*log_probs(lm, text[:81]), *log_probs(lm, text[40:121])[-40:], *log_probs(lm, text[60:])[-20:]]
