@@ -1,25 +1,38 @@
 # Each target makes the virtual environment that it needs. To choose its Python: make PYTHON=/path/to/python3
 VENV ?= .venv
-TPU_VENV ?= $(VENV)-tpu
 BIN = $(VENV)/bin
-PYTEST = $(BIN)/python -m pytest -q -n 2 --dist=loadfile $(PYTEST_FLAGS)
+PIP = -m pip install --quiet --disable-pip-version-check --no-compile
+WORKERS ?= 2
+PYTEST = -m pytest -q -n $(WORKERS) --dist=loadfile $(PYTEST_FLAGS)
+# uv builds the environments with other versions, since it can choose the lowest and can find another Python.
+UV = $(VENV)-uv/bin/uv
+OLDEST_PYTHON ?= 3.11
+NEWEST_PYTHON ?= 3.12
+# Where pyenv is in use, it hides the versions that are not selected.
+ALL_PYTHONS = PYENV_VERSION="$$(pyenv version-name 2>/dev/null):$$(pyenv versions --bare 2>/dev/null | paste -sd: -)"
 
 USABLE = import sys, ensurepip; sys.exit(sys.version_info < (3, 11))
 PYTHON ?= $(shell for name in python3 python3.13 python3.12 python3.11 python3.14 python; do \
 	$$name -c '$(USABLE)' 2>/dev/null && echo $$name && break; done)
 
-.PHONY: run test test-slow test-all lint bench check-tpu
+.PHONY: run test test-slow test-all test-oldest test-newest lint bench check-tpu check-wheel check-colab constraints
 
 run: $(VENV)/has-base  ## Train the tiny model and print samples.
 	$(BIN)/python -m gptjax.main --config=configs/tiny.py
 
 test: $(VENV)/has-test  ## The quick tests, which need no outside data.
-	$(PYTEST) -m "not slow"
+	$(BIN)/python $(PYTEST) -m "not slow"
 
-test-slow: $(VENV)/has-test $(VENV)/has-reference $(VENV)/has-eval
-	$(PYTEST) -m slow
+test-slow: $(VENV)/has-test $(VENV)/has-reference $(VENV)/has-eval $(VENV)/has-notebooks
+	$(BIN)/python $(PYTEST) -m slow
 
 test-all: test test-slow  ## Also the tests against PyTorch, real models and the data in GPTJAX_DATA.
+
+test-oldest: $(VENV)-oldest/has-test  ## The quick tests, with Python and every dependency at its lower bound.
+	$(<D)/bin/python $(PYTEST) -m "not slow"
+
+test-newest: $(VENV)-newest/has-test  ## The quick tests, with the newest releases that the bounds allow.
+	$(<D)/bin/python $(PYTEST) -m "not slow"
 
 lint: $(VENV)/has-lint
 	$(BIN)/ruff check .
@@ -30,10 +43,20 @@ bench: $(VENV)/has-reference  ## Training and decoding speed, beside PyTorch and
 	$(BIN)/python experiments/benchmarks/train_step.py
 	$(BIN)/python experiments/benchmarks/decode.py
 
-check-tpu: $(TPU_VENV)/has-tpu  ## Compile the train step for TPUs, without one.
-	$(TPU_VENV)/bin/python experiments/check_tpu.py
+check-tpu: $(VENV)-tpu/has-tpu  ## Compile the train step for TPUs, without one.
+	$(<D)/bin/python experiments/check_tpu.py
 
-$(VENV)/pyvenv.cfg $(TPU_VENV)/pyvenv.cfg:
+check-wheel: $(UV)  ## Install a wheel and the git URL outside the checkout, then train and sample.
+	"$(PYTHON)" experiments/check_install.py --uv=$(UV) wheel git
+
+check-colab: $(UV)  ## Run the notebooks' install cell in environments with Colab's versions.
+	$(ALL_PYTHONS) "$(PYTHON)" experiments/check_install.py --uv=$(UV) colab
+
+constraints: $(UV)  ## Move constraints.txt to the newest releases. Run .ci/run before you commit it.
+	$(UV) pip compile --quiet --universal --python-version=3.11 --no-annotate --extra=test --extra=lint \
+		--upgrade --custom-compile-command="make constraints" --output-file=constraints.txt setup.cfg
+
+$(VENV)/pyvenv.cfg $(VENV)-uv/pyvenv.cfg:
 	@"$(PYTHON)" -c '$(USABLE)' 2>/dev/null || { \
 		echo "gptjax needs Python 3.11 or later, with its venv module. Install one, then run make again:"; \
 		echo "  Debian, Ubuntu:  sudo apt install python3.11-venv  (or python3-venv, where python3 is new enough)"; \
@@ -41,14 +64,29 @@ $(VENV)/pyvenv.cfg $(TPU_VENV)/pyvenv.cfg:
 		echo "  anywhere:        pip install uv && uv python install 3.12"; exit 1; }
 	"$(PYTHON)" -m venv $(@D)
 
-$(VENV)/has-base: setup.cfg | $(VENV)/pyvenv.cfg
-	$(BIN)/python -m pip install --quiet --disable-pip-version-check --editable .
+$(VENV)/has-base: setup.cfg constraints.txt | $(VENV)/pyvenv.cfg
+	$(BIN)/python $(PIP) --constraint=constraints.txt --editable .
 	@touch $@
 
 $(VENV)/has-%: $(VENV)/has-base
-	$(BIN)/python -m pip install --quiet --disable-pip-version-check --editable ".[$*]"
+	$(BIN)/python $(PIP) --constraint=constraints.txt --editable ".[$*]"
 	@touch $@
 
-$(TPU_VENV)/has-tpu: setup.cfg | $(TPU_VENV)/pyvenv.cfg
-	$(@D)/bin/python -m pip install --quiet --disable-pip-version-check --editable ".[tpu]"
+$(UV): | $(VENV)-uv/pyvenv.cfg
+	$(@D)/python $(PIP) "uv>=0.9"
+
+$(VENV)-oldest/has-test: setup.cfg | $(UV)
+	$(ALL_PYTHONS) $(UV) venv --quiet --clear --python="$(OLDEST_PYTHON)" $(@D)
+	$(UV) pip install --quiet --python=$(@D) --resolution=lowest-direct --editable=.
+	$(UV) pip install --quiet --python=$(@D) --editable=".[test]"
+	@touch $@
+
+$(VENV)-newest/has-test: setup.cfg | $(UV)
+	$(ALL_PYTHONS) $(UV) venv --quiet --clear --python="$(NEWEST_PYTHON)" $(@D)
+	$(UV) pip install --quiet --python=$(@D) --editable=".[test]"
+	@touch $@
+
+$(VENV)-tpu/has-tpu: setup.cfg constraints.txt | $(UV)
+	$(UV) venv --quiet --clear --python="$(PYTHON)" $(@D)
+	$(UV) pip install --quiet --python=$(@D) --constraint=constraints.txt --editable=".[tpu]"
 	@touch $@
