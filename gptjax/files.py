@@ -32,6 +32,8 @@ def as_path(path: PathLike) -> epath.Path:
         raise Error(f"Cannot keep files at {text}. Use a local folder or a gs:// path.")
     import fsspec.config
 
+    # Where TensorFlow is installed, as in Colab, epath would go through it, and raise its errors.
+    os.environ.setdefault("EPATH_USE_TF", "0")
     # Other hosts write to the bucket too, so a remembered listing goes stale.
     fsspec.config.conf.setdefault("gcs", {}).setdefault("use_listings_cache", False)
     return epath.Path(text)

@@ -40,8 +40,8 @@ def connect(coordinator: str | None = None, num_processes: int | None = None, pr
             "coordinator_address": coordinator,
             "num_processes": num_processes,
             "process_id": process_id,
+            "cluster_detection_method": "deactivate",
         }
-        options["cluster_detection_method"] = "deactivate"
     if options is None:
         return
     jax.config.update("jax_enable_preemption_service", False)  # It would take SIGTERM from the training loop.
@@ -63,14 +63,17 @@ def _detect_cluster() -> dict[str, Any] | None:
         # JAX alone would give each task one GPU, and leave a node's others idle.
         if gpus := len([name for name in env.get("CUDA_VISIBLE_DEVICES", "").split(",") if name]):
             local_tasks = -(-tasks // int(env["SLURM_STEP_NUM_NODES"]))
-            share = gpus // local_tasks
+            # With --gpus-per-task, Slurm has divided them already.
+            share = 0 if env.get("SLURM_GPUS_PER_TASK", "").rpartition(":")[2] == str(gpus) else gpus // local_tasks
             first = int(env["SLURM_LOCALID"]) * share
             options["local_device_ids"] = list(range(first, first + share) if share else range(gpus))
         return options
     if env.get("JAX_PLATFORMS") == "cpu" or not runtime.has_tpu():
         return None
-    if "TPU_WORKER_HOSTNAMES" in env:  # Kubernetes and Colab list the workers.
-        return {} if "," in env["TPU_WORKER_HOSTNAMES"] else None
+    if "TPU_PROCESS_ADDRESSES_PATH" in env or int(env.get("MEGASCALE_NUM_SLICES") or 1) > 1:
+        return {}
+    if workers := env.get("TPU_PROCESS_ADDRESSES") or env.get("TPU_WORKER_HOSTNAMES"):  # On Kubernetes and Colab.
+        return {} if "," in workers else None
     return None if "TPU_SKIP_MDS_QUERY" in env else {}
 
 

@@ -34,6 +34,7 @@ class Emulator(ThreadingHTTPServer):
         super().__init__(("127.0.0.1", 0), Handler)
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.buckets, self.uploads, self.downloads = {}, {}, []
+        self.refusals = {}  # By bucket: the status and the message that answer every request.
         self.lock, self.generations = threading.Lock(), itertools.count(time.time_ns() // 1000)
 
     def handle_error(self, request, client_address):
@@ -74,6 +75,8 @@ class Handler(BaseHTTPRequestHandler):
         if not match or match[2] not in self.server.buckets:
             return failure(404, "The specified bucket does not exist.")
         bucket, name = match[2], unquote(match[4])
+        if bucket in self.server.refusals:
+            return failure(*self.server.refusals[bucket])
         objects = self.server.buckets[bucket]
         if match[1] == "/upload":
             return self.upload(bucket)

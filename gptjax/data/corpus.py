@@ -10,11 +10,12 @@ import numpy as np
 from etils import epath
 
 from gptjax.config.data import DataConfig
-from gptjax.data.bucket import ShardCache, reaching, sizes_in
+from gptjax.data.bucket import reaching, sizes_in
+from gptjax.data.shard_cache import ShardCache
 from gptjax.data.shards import Shard, Tokens, shard_name
 from gptjax.data.tokenizer import Tokenizer
 from gptjax.data.tokenizer_files import load_tokenizer
-from gptjax.errors import require
+from gptjax.errors import Error, require
 from gptjax.files import PathLike, as_path, is_remote, read_json
 
 FORMAT_VERSION = 1
@@ -59,6 +60,9 @@ class Corpus:
     @property
     def vocab_size(self) -> int:
         return self.tokenizer.vocab_size
+
+    def require_complete(self) -> None:
+        require(self.complete, f"The data in {self.path} is only partly prepared. Finish its shares.")
 
     def summary(self) -> dict[str, Any]:
         keys = ("path", "documents", "bytes", "train_tokens", "val_tokens", "vocab_size", "fingerprint")
@@ -121,7 +125,7 @@ def _read_manifest(folder: epath.Path) -> dict[str, Any]:
             not (folder / PREPARATION).exists(),
             f"The data in {folder} is only partly prepared. Run `gptjax prepare` again to finish it.",
         )
-        require(False, f"There is no prepared data in {folder}. Check the path, or run `gptjax prepare`.")
+        raise Error(f"There is no prepared data in {folder}. Check the path, or run `gptjax prepare`.")
     return read_json(folder / MANIFEST, FORMAT_VERSION)
 
 
@@ -139,7 +143,7 @@ def _shards(folder: epath.Path, manifest: dict[str, Any]) -> list[list[Shard]]:
         for index, checksum in enumerate(manifest[split]["shards"]):
             name, tokens = shard_name(split, index), min(each, total - index * each)
             if sizes.get(name) != tokens * dtype.itemsize:
-                require(False, f"{prefix}{name} is missing or cut short. Delete {folder} and prepare it again.")
+                raise Error(f"{prefix}{name} is missing or cut short. Delete {folder} and prepare it again.")
             shards.append(Shard(prefix + name, tokens, dtype, checksum))
         splits.append(shards)
     return splits

@@ -8,7 +8,7 @@ from etils import epath
 
 from gptjax.console import Progress
 from gptjax.data.corpus import FORMAT_VERSION, MANIFEST, PREPARATION, Corpus, digest, members_of
-from gptjax.data.sources import NAMED_DATASETS
+from gptjax.data.named import NAMED_DATASETS
 from gptjax.data.tokenizer_files import load_tokenizer
 from gptjax.errors import require
 from gptjax.files import as_path, is_remote, read_json, write_atomic, write_json

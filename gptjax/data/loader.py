@@ -39,7 +39,7 @@ def _batch(stored_BT: np.ndarray, corpus: Corpus) -> Batch:
 
 
 def _require_splits(corpus: Corpus, context_length: int) -> None:
-    require(corpus.complete, f"The data in {corpus.path} is only partly prepared. Finish its shares.")
+    corpus.require_complete()
     train, val, needed = min(map(len, corpus.sources)), corpus.val_tokens, context_length + 1
     fraction = math.ceil(1000 * (needed + 1) / (corpus.train_tokens + val)) / 1000
     more_val = f"raise data.val_fraction to {fraction:g} or more" if fraction < 0.5 else "use more text"
@@ -143,7 +143,7 @@ class ValidationSet:
     """Fixed windows: the whole validation split if it has at most `max_tokens` targets, else a spread."""
 
     def __init__(self, corpus: Corpus, *, context_length: int, max_tokens: int) -> None:
-        require(corpus.complete, f"The data in {corpus.path} is only partly prepared. Finish its shares.")
+        corpus.require_complete()
         self.corpus, self.context_length = corpus, context_length
         targets = corpus.val_tokens - 1
         count = max(1, max_tokens // context_length)

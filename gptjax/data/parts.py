@@ -8,6 +8,7 @@ import dataclasses
 import io
 import math
 import os
+import re
 from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
@@ -17,10 +18,10 @@ from etils import epath
 
 from gptjax.config.data import DataConfig
 from gptjax.console import Progress, quantity
+from gptjax.data.file import File
 from gptjax.data.passages import Passage, group_files, passages
 from gptjax.data.readers import Reader, Skip
 from gptjax.data.shards import UNSCORED, token_dtype
-from gptjax.data.sources import File
 from gptjax.data.tokenizer import Tokenizer
 from gptjax.errors import Error, require
 from gptjax.files import read_json, write_atomic, write_json
@@ -29,6 +30,7 @@ PART_CHARS = 16 << 20
 _BATCH_CHARS = 1 << 18
 _ITEM_CHARS = 64  # What an item counts for beyond its text, so that a run of tiny ones stays bounded.
 EXAMPLES = 5
+_PART_RECORD = re.compile(r"\d+-\d+\.json")  # On a foreign disk, macOS puts a ._NAME beside each file.
 
 # A part has a row for each passage, and for each thing skipped.
 ROW = np.dtype([("fate", "u1"), ("tokens", "<i8"), ("bytes", "<i8"), ("documents", "<i8")])
@@ -81,7 +83,7 @@ class Parts:
     def _refresh(self) -> None:
         """Learns of the parts that other processes have made."""
         listed = self.folder.iterdir() if self.folder.exists() else ()
-        paths = [path for path in listed if path.suffix == ".json" and path.stem not in self.done]
+        paths = [path for path in listed if _PART_RECORD.fullmatch(path.name) and path.stem not in self.done]
         with ThreadPoolExecutor(16) as pool:  # A bucket answers slowly, but many at a time.
             for path, counts in zip(paths, pool.map(read_json, paths), strict=True):
                 require(

@@ -8,8 +8,9 @@ import numpy as np
 
 from gptjax.config.data import DataConfig
 from gptjax.data.cutting import cut
+from gptjax.data.file import File
 from gptjax.data.readers import Document, Reader, Skip
-from gptjax.data.sources import File, find_files
+from gptjax.data.sources import find_files
 from gptjax.data.tokenizer import CONTEXT_CHARS
 from gptjax.errors import require
 

@@ -14,11 +14,12 @@ from gptjax.console import note, quantity
 from gptjax.data import folders
 from gptjax.data.bucket import reaching
 from gptjax.data.corpus import FORMAT_VERSION, MANIFEST, Corpus, digest, open_corpus
+from gptjax.data.file import File
 from gptjax.data.merging import merge, summarize
 from gptjax.data.parts import Parts
 from gptjax.data.passages import passages
 from gptjax.data.readers import Reader, Skip
-from gptjax.data.sources import File, find_files
+from gptjax.data.sources import find_files
 from gptjax.data.tokenizer import DESCRIPTION, ByteTokenizer, Tokenizer
 from gptjax.data.tokenizer_files import load_tokenizer
 from gptjax.data.vocabulary import TRAINERS, train_tokenizer

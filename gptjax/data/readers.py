@@ -8,7 +8,7 @@ import numpy as np
 
 from gptjax.config.data import DataConfig
 from gptjax.data import decoding, records
-from gptjax.data.sources import File
+from gptjax.data.file import File
 from gptjax.errors import Error, require
 
 _LLMC_DTYPES = {20240520: "<u2", 20240801: "<u4"}  # By the magic number that opens its 1,024-byte header.
@@ -54,9 +54,11 @@ class Reader:
         try:
             yield from items
         except decoding.DAMAGE as error:
-            advice = (
-                "Check its permissions" if isinstance(error, PermissionError) else "If it is damaged, copy it again"
-            )
+            advice = "If it is damaged, copy it again"
+            if isinstance(error, PermissionError):
+                advice = "Check its permissions"
+            elif "too much memory" in str(error):  # Arrow reads zstd windows of up to 128 MB.
+                advice = "It was packed with a long window. Unpack it first, with `zstd -d --long=31`"
             raise Error(f"Cannot read {self.file.path} ({str(error).strip()}). {advice}.") from None
 
     def _read(self) -> Iterator[Item]:

@@ -146,7 +146,7 @@ def total_size(response: Any) -> int | None:
     return int(size) if size.isdigit() else None
 
 
-def hub_files(repository: str, revision: str, folder: str) -> Iterator[tuple[str, str, int, str]]:
+def hub_listing(repository: str, revision: str, folder: str) -> Iterator[tuple[str, str, int, str]]:
     """The path, URL, size and content hash of each file under `folder` in a dataset on the Hub."""
     import requests
 

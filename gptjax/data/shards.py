@@ -32,7 +32,8 @@ class Shard(NamedTuple):
 def mapped(shard: Shard) -> np.ndarray:
     with open(shard.path, "rb") as file:
         memory = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
-    memory.madvise(mmap.MADV_RANDOM)  # Reading ahead of a shuffled window is wasted.
+    if hasattr(mmap, "MADV_RANDOM"):  # Reading ahead of a shuffled window is wasted.
+        memory.madvise(mmap.MADV_RANDOM)
     return np.frombuffer(memory, shard.dtype)
 
 

@@ -14,8 +14,9 @@ from functools import partial
 from typing import Any
 
 from gptjax.config.data import DataConfig
+from gptjax.data.file import File
 from gptjax.data.gfile import without_tensorflow
-from gptjax.data.sources import File, find_files
+from gptjax.data.sources import find_files
 from gptjax.errors import Error, require
 from gptjax.files import as_path, is_remote
 
@@ -92,7 +93,13 @@ def _parquet(file: File) -> Iterator[bytes]:
 
 
 def _array_record(file: File) -> Iterator[bytes]:
-    from array_record.python.array_record_module import ArrayRecordReader
+    try:
+        from array_record.python.array_record_module import ArrayRecordReader
+    except ImportError:
+        raise Error(
+            f"{file.path} needs the array_record package, which comes with gptjax only on Linux. Install it, or "
+            "build the dataset as Parquet: name an empty folder in data.tfds_dir."
+        ) from None
 
     try:
         with _on_disk(file) as path, contextlib.closing(ArrayRecordReader(path)) as reader:

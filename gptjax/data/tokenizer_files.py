@@ -1,10 +1,11 @@
 """Loads a tokenizer from wherever users keep one: our folders, Hugging Face's, the Hub, or a single file."""
 
 import os
-import re
 
 from etils import epath
 
+from gptjax.data import hub
+from gptjax.data.bucket import reaching
 from gptjax.data.tokenizer import (
     DESCRIPTION,
     FORMAT_VERSION,
@@ -20,17 +21,18 @@ from gptjax.files import PathLike, as_path, read_json
 
 _SENTENCEPIECE_FILES = ("tokenizer.model", "spiece.model", "sentencepiece.model")
 _SETTINGS_FILES = ("tokenizer_config.json", "special_tokens_map.json", "config.json")
+_HUB_FILES = ["tokenizer.json", "vocab.json", "merges.txt", *_SENTENCEPIECE_FILES, *_SETTINGS_FILES, "tokenizer/*"]
 
 
 def load_tokenizer(model: PathLike) -> Tokenizer:
     """The tokenizer of a work directory, an export, a Hugging Face folder or Hub name, or in a file."""
     name, path = os.fspath(model), as_path(model)
-    if not path.exists():
-        require(
-            re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", name) and not name.endswith((".model", ".json")),
-            f"There is no tokenizer at {name}. Check the path.",
-        )
-        path = as_path(_download(name))
+    with reaching(name):
+        exists = path.exists()
+    if not exists:
+        on_hub = hub.is_hub_name(name) and not name.endswith((".model", ".json"))
+        require(on_hub, f"There is no tokenizer at {name}. Check the path.")
+        path = as_path(hub.download_files(name, _HUB_FILES, "tokenizer"))
     try:
         if path.is_dir():
             return _load_folder(path)
@@ -89,18 +91,3 @@ def _load_hugging_face(definition: bytes, folder: epath.Path) -> Tokenizer:
             tokenizer.eos_id = number
             break
     return tokenizer
-
-
-def _download(name: str) -> str:
-    from huggingface_hub import snapshot_download
-    from huggingface_hub.utils import disable_progress_bars
-
-    files = ["tokenizer.json", "vocab.json", "merges.txt", *_SENTENCEPIECE_FILES, *_SETTINGS_FILES]
-    try:
-        with disable_progress_bars():
-            return snapshot_download(name, allow_patterns=[*files, "tokenizer/*"])
-    except Exception as error:  # The client's errors share no base class across its versions.
-        raise Error(
-            f"{name} is no file or folder, and the Hugging Face Hub did not give a tokenizer of that name "
-            f"({str(error).strip().partition(chr(10))[0]}). Check the name and the connection."
-        ) from None

@@ -12,9 +12,9 @@ from collections.abc import Callable, Iterator
 from gptjax.config.data import DataConfig
 from gptjax.console import Progress, note, quantity
 from gptjax.data.cutting import cut
+from gptjax.data.file import File
 from gptjax.data.passages import PASSAGE_CHARS, Passage, group_files, passages
 from gptjax.data.readers import Reader
-from gptjax.data.sources import File
 from gptjax.data.tokenizer import CharTokenizer, SentencePieceTokenizer, Tokenizer, WordTokenizer
 from gptjax.errors import Error, require
 

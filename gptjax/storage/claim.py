@@ -19,6 +19,10 @@ from gptjax.files import is_remote
 LEASE_SECONDS = 30.0
 
 
+class Taken(Error):
+    """Another trainer is alive in the work directory."""
+
+
 @contextlib.contextmanager
 def claim(folder: epath.Path) -> Iterator[Callable[[], None]]:
     """Holds the folder. Yields a check, to call before writing, that raises if the claim was lost."""
@@ -51,12 +55,12 @@ class Lease:
         self._files, self._root = fsspec.url_to_fs(os.fspath(folder / ".leases"))
         self._files.makedirs(self._root, exist_ok=True)
         earlier = self._numbers()
-        if earlier:
-            self._outwait(max(earlier))
         self._number, self._lost = max(earlier, default=0) + 1, False
         try:
+            if earlier:
+                self._outwait(max(earlier))
             self._write(self._seconds, mode="create")
-        except FileExistsError:
+        except (FileExistsError, FileNotFoundError):  # Another newcomer was quicker, and has removed the old lease.
             raise _taken(folder, "") from None
         for number in earlier:
             self._files.rm_file(f"{self._root}/{number}")
@@ -73,7 +77,7 @@ class Lease:
         self._closed.set()
         self._thread.join()
         if not self._lost:
-            with contextlib.suppress(OSError):  # It lapses by itself.
+            with contextlib.suppress(Exception):  # It lapses by itself.
                 self._write(0)
 
     def _outwait(self, number: int) -> None:
@@ -114,4 +118,4 @@ class Lease:
 
 
 def _taken(folder: epath.Path, owner: str) -> Error:
-    return Error(f"Another trainer{owner} is running in {folder}. Stop it first, or choose another --workdir.")
+    return Taken(f"Another trainer{owner} is running in {folder}. Stop it first, or choose another --workdir.")

@@ -1,7 +1,6 @@
 """A model's files on a disk, in a bucket or on the Hugging Face Hub, and the safetensors among them."""
 
 import contextlib
-import re
 import shutil
 import tempfile
 import weakref
@@ -13,6 +12,7 @@ import ml_dtypes  # noqa: F401  It teaches NumPy bfloat16, which safetensors the
 import numpy as np
 import safetensors
 
+from gptjax.data import hub
 from gptjax.errors import Error, require
 from gptjax.files import as_path, is_remote
 
@@ -28,18 +28,14 @@ class ModelFolder:
         self.on_hub = not self._path.exists()
         hint = "Give a work directory, an exported or Hugging Face folder, or a Hub name like openai-community/gpt2."
         require(not self._path.is_file(), f"{model} is a file, but a model is a folder. {hint}")
-        self._absent = f"There is no model at {model}. {hint}"
-        if self.on_hub:
-            # Under a local folder such as runs/, a missing name is a slip, not a repository.
-            named = re.fullmatch(r"(\w[\w.-]*)(/[\w.-]+)?", model)
-            require(named and not Path(named[1]).is_dir(), self._absent)
+        require(not self.on_hub or hub.is_hub_name(model), f"There is no model at {model}. {hint}")
         if not self.find("config.json"):
             raise Error(f"{model} has no config.json, so it is not a model. {hint}")
 
     def find(self, name: str) -> Path | None:
         """A local copy of the file, if there is such a file."""
         if self.on_hub:
-            return self._download(name)
+            return hub.download_file(self.name, name)
         if not (self._path / name).is_file():
             return None
         if not is_remote(self._path):
@@ -60,21 +56,6 @@ class ModelFolder:
 
     def listing(self) -> list[str]:
         return [] if self.on_hub else sorted(path.name for path in self._path.iterdir())
-
-    def _download(self, name: str) -> Path | None:
-        from huggingface_hub import errors, hf_hub_download
-
-        try:
-            return Path(hf_hub_download(self.name, name))
-        except errors.GatedRepoError:
-            raise Error(f"{self.name} is gated. Ask for access on the Hub, then run `hf auth login`.") from None
-        except (errors.RemoteEntryNotFoundError, errors.LocalEntryNotFoundError) as error:
-            if name != "config.json":
-                return None
-            raise Error(f"{self._absent} The Hub said: {str(error).splitlines()[0]}") from None
-        except (errors.HfHubHTTPError, errors.HFValidationError) as error:
-            cause = self._absent if name == "config.json" else f"Cannot download {name} of {self.name}."
-            raise Error(f"{cause} The Hub said: {str(error).splitlines()[0]}") from None
 
 
 class Tensors:

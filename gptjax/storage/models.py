@@ -14,6 +14,7 @@ from typing import NamedTuple
 from etils import epath
 from safetensors import SafetensorError
 
+from gptjax.data.bucket import reaching
 from gptjax.errors import Error, require, require_choice
 from gptjax.files import PathLike, as_path, is_remote, read_json
 from gptjax.storage.folders import ModelFolder
@@ -23,7 +24,8 @@ from gptjax.storage.stored import StoredModel, Weight, read_from
 from gptjax.storage.workdir import Workdir, is_workdir
 
 WRITERS = {"gptjax": write_native, "hf": write_hf}
-_STAGING = re.compile(r"\..*\.[0-9a-f]{8}\.partial")
+# What a killed export leaves in a folder, and what macOS's Finder does.
+_LITTER = re.compile(r"\..*\.[0-9a-f]{8}\.partial|\.DS_Store")
 
 
 class Export(NamedTuple):
@@ -35,12 +37,13 @@ def open_model(model: PathLike, checkpoint: str | int = "latest") -> StoredModel
     """Reads the settings and the tokenizer. The weights wait until they are asked for."""
     name = os.fspath(model)
     require(name, "The model's name is empty. Give a folder, or a name on the Hugging Face Hub.")
-    if is_workdir(name):
-        return _open_run(Workdir(name), checkpoint)
-    folder = ModelFolder(name)
-    require(checkpoint == "latest", f"{name} is not a work directory, so it has no checkpoint {checkpoint}.")
-    settings = read_json(folder.fetch("config.json"))
-    return open_native(folder) if settings.get("format") == FORMAT else open_hf(folder, settings)
+    with reaching(name):
+        if is_workdir(name):
+            return _open_run(Workdir(name), checkpoint)
+        folder = ModelFolder(name)
+        require(checkpoint == "latest", f"{name} is not a work directory, so it has no checkpoint {checkpoint}.")
+        settings = read_json(folder.fetch("config.json"))
+        return open_native(folder) if settings.get("format") == FORMAT else open_hf(folder, settings)
 
 
 def _open_run(run: Workdir, checkpoint: str | int) -> StoredModel:
@@ -61,7 +64,7 @@ def _open_run(run: Workdir, checkpoint: str | int) -> StoredModel:
 def export_model(model: StoredModel, out: PathLike, format: str = "gptjax") -> Export:
     """Writes a new folder, or fills an empty one."""
     require_choice("format", format, WRITERS)
-    with _whole_or_nothing(out) as folder:
+    with reaching(out), _whole_or_nothing(out) as folder:
         try:
             WRITERS[format](model, folder)
         except SafetensorError as error:
@@ -77,14 +80,14 @@ def _whole_or_nothing(out: PathLike) -> Iterator[Path]:
 
     def require_vacant() -> None:
         taken = target.exists() and (
-            not target.is_dir() or any(not _STAGING.fullmatch(p.name) for p in target.iterdir())
+            not target.is_dir() or any(not _LITTER.fullmatch(p.name) for p in target.iterdir())
         )
         require(not taken, f"{out} already exists, and an export overwrites nothing. Name a new or empty folder.")
 
     require_vacant()
     local = None if is_remote(target) else Path(target).resolve()
-    # Neither a mount point nor the current folder can be swapped for another.
-    in_place = local is not None and (local.is_mount() or local == Path.cwd())
+    # A mount point, the current folder and one that holds litter cannot be swapped for another.
+    in_place = local is not None and (local.is_mount() or local == Path.cwd() or any(local.glob(".*")))
     beside = Path(tempfile.gettempdir()) if local is None else local if in_place else local.parent
     staging = beside / f".{target.name}.{uuid.uuid4().hex[:8]}.partial"
     staging.mkdir(parents=True)

@@ -255,3 +255,10 @@ def test_token_files_of_nanogpt_and_llmc_keep_their_ids_and_split(tmp_path):
         assert np.array_equal(stored(corpus, "val"), val)
     with pytest.raises(Error, match=r"Set data.tokenizer to the one that made them"):
         prepared(tmp_path / "nano", tokenizer="bpe")
+
+
+def test_zstd_with_a_long_window_is_not_called_damaged(tmp_path):
+    """RFC 8878: the magic number, no flags, a window of 2**31 bytes, and one last, raw block of 2 bytes."""
+    frame = b"\x28\xb5\x2f\xfd\x00" + bytes([(31 - 10) << 3]) + bytes([2 << 3 | 1, 0, 0]) + b"hi"
+    with pytest.raises(Error, match="zstd -d --long=31"):
+        documents_in(save(tmp_path / "a.txt.zst", frame))

@@ -10,7 +10,7 @@ import pytest
 from corpora import as_jsonl, as_parquet, documents_in, prepared, prose, save, settings, stored
 
 from gptjax import Error
-from gptjax.data import remote, sources
+from gptjax.data import local_files, named, remote, sources
 
 DOCUMENTS = prose(400)
 
@@ -89,8 +89,8 @@ def test_python_stdlib_is_the_library_without_its_tests():
 
 def test_tiny_shakespeare_is_downloaded_once_and_checked(web, monkeypatch, tmp_path):
     monkeypatch.setenv("GPTJAX_DATA", str(tmp_path))
-    monkeypatch.setattr(sources, "TINY_SHAKESPEARE_URL", f"{web.url}/input.txt")
-    monkeypatch.setattr(sources, "TINY_SHAKESPEARE_SHA256", hashlib.sha256(b"First Citizen").hexdigest())
+    monkeypatch.setattr(named, "TINY_SHAKESPEARE_URL", f"{web.url}/input.txt")
+    monkeypatch.setattr(named, "TINY_SHAKESPEARE_SHA256", hashlib.sha256(b"First Citizen").hexdigest())
     with pytest.raises(Error, match=r"404.*GPTJAX_DATA"):
         documents_in("tiny_shakespeare")
     web.files["input.txt"] = b"First Citizen"
@@ -104,7 +104,7 @@ def test_tiny_shakespeare_is_downloaded_once_and_checked(web, monkeypatch, tmp_p
 
 @pytest.mark.parametrize("hashed", [True, False])
 def test_a_changed_file_is_never_served_from_the_cache(tmp_path, monkeypatch, hashed):
-    monkeypatch.setattr(sources, "_HASHED_BYTES", 1000 * hashed)
+    monkeypatch.setattr(local_files, "_HASHED_BYTES", 1000 * hashed)
     path = save(tmp_path / "a.txt", "a" * 200)
     before, first = path.stat(), prepared(path)
     assert prepared(path).path == first.path

@@ -94,6 +94,15 @@ def test_a_damaged_file_is_refused(built, tmp_path):
         prepared("tfds:stored_corpus", tfds_dir=str(folder))
 
 
+def test_only_array_record_files_need_that_package(built, monkeypatch):
+    monkeypatch.setitem(sys.modules, "array_record.python.array_record_module", None)  # As on macOS.
+    if any(built.glob("*/*/*.array_record-*")):
+        with pytest.raises(Error, match="build the dataset as Parquet"):
+            documents_in("tfds:stored_corpus", tfds_dir=str(built))
+    else:
+        assert documents_in("tfds:stored_corpus", tfds_dir=str(built)) == SPLITS["train"]
+
+
 def test_a_dataset_on_a_bucket(built, bucket):
     for path in built.glob("stored_corpus/*/*"):
         (as_path(bucket) / "tfds" / path.relative_to(built)).write_bytes(path.read_bytes())

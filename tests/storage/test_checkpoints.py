@@ -117,6 +117,15 @@ def test_a_lease_holds_while_it_is_renewed(bucket, monkeypatch):
         check()
 
 
+def test_of_two_that_wait_for_a_lease_the_slower_is_refused(tmp_path, monkeypatch):
+    folder, leases = as_path(tmp_path), tmp_path / ".leases"
+    Lease(folder).close()
+    (leases / "1").write_text('{"owner": "a dead trainer", "expires": 1e12}')
+    monkeypatch.setattr("time.sleep", lambda _: (leases / "1").rename(leases / "2"))
+    with pytest.raises(gptjax.Error, match="Another trainer"):
+        Lease(folder)
+
+
 def test_a_silent_holder_loses_its_lease_and_learns_of_it(bucket, monkeypatch):
     monkeypatch.setenv("GPTJAX_LEASE_SECONDS", "0.5")
     with monkeypatch.context() as patch:
