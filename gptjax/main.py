@@ -8,11 +8,11 @@ import traceback
 from collections.abc import Sequence
 from typing import NoReturn
 
-from gptjax import __version__
+from gptjax import __version__, extensions
 from gptjax.console import printable
 from gptjax.errors import Error, did_you_mean
 
-COMMANDS = ("train", "prepare", "plan", "sample", "eval", "export", "check")
+COMMANDS = ("train", "prepare", "plan", "sample", "eval", "export", "sweep", "report", "fit", "check")
 _OVERRIDE = "--config."
 
 
@@ -31,8 +31,11 @@ def _parser(name: str) -> argparse.ArgumentParser:
         allow_abbrev=False,
     )
     command.add_flags(parser)
+    parser.add_argument(
+        "--import", dest="imports", action="append", default=[], metavar="FILE", help="run a file of extensions first"
+    )
     parser.add_argument("--json", action="store_true", help="print only JSON on stdout, one object a line")
-    parser.set_defaults(run=command.run)
+    parser.set_defaults(run=command.run, on_cpu=getattr(command, "ON_CPU", False))
     return parser
 
 
@@ -72,9 +75,13 @@ def main(arguments: Sequence[str] | None = None) -> int:
         return 0
     try:
         args = parse(arguments)
-        from gptjax.runtime import configure
+        from gptjax.runtime import configure, stay_on_cpu
 
         configure(allocator=args.command != "prepare")
+        if args.on_cpu:
+            stay_on_cpu()
+        for path in args.imports:
+            extensions.import_file(path)
         return args.run(args) or 0
     except BrokenPipeError:  # The reader, such as `head`, has seen enough.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

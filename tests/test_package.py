@@ -12,7 +12,7 @@ from gptjax import runtime
 from gptjax.main import COMMANDS
 
 ORDER = [
-    *("errors", "console", "files", "runtime", "hardware", "hosts", "config", "sharding"),
+    *("errors", "console", "files", "runtime", "hardware", "hosts", "extensions", "config", "sharding"),
     *("data", "ops", "model", "storage", "training", "inference", "research", "api", "cli", "main"),
 ]
 PACKAGE = Path(gptjax.__file__).parent

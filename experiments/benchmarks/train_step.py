@@ -1,10 +1,11 @@
-"""Times gptjax's float32 train step on the CPU beside transformers' GPT-2 on PyTorch.
+"""Times gptjax's train step beside eager and compiled PyTorch, and beside a large matrix product.
 
-Both sides have the same shape, clipping, AdamW (fused in PyTorch) and allocator setting. Each lives in its own
-process, and they take turns, so that a noisy machine slows both alike.
+All have the same shape, batch, clipping, AdamW and allocator setting. Each lives in its own process, and they take
+turns, so that a noisy machine slows all alike.
 """
 
 import argparse
+import os
 import resource
 import statistics
 import subprocess
@@ -15,119 +16,138 @@ import numpy as np
 
 import gptjax
 
+NO_BIASES = {f"model.{name}_bias": False for name in ("head", "attention_out", "mlp", "norm")}
+NANOGPT = {"model.d_model": 128, "model.context_length": 64, "model.tie_embeddings": True, "train.batch_size": 12}
+# A config, its overrides, and the steps in a turn.
 SHAPES = {
-    "125m": {"layers": 12, "width": 768, "heads": 12, "vocab": 32_000, "batch": 1, "length": 1024, "steps": 1},
-    "small": {"layers": 4, "width": 128, "heads": 4, "vocab": 65, "batch": 12, "length": 64, "steps": 20},
+    "125m": ("125m", {"train.batch_size": 1}, 1),
+    "small": ("shakespeare", NANOGPT | NO_BIASES, 20),
+    "gpt2-gpu": ("gpt2", {"train.microbatch_size": 32}, 1),
+    "125m-gpu": ("125m", {"train.batch_size": 64, "train.microbatch_size": 8}, 1),
 }
 
 
-def gptjax_step(shape, tokens):
-    config = gptjax.default_config()
-    config.model.update(num_layers=shape["layers"], d_model=shape["width"], num_heads=shape["heads"], qkv_bias=True)
-    config.model.update(vocab_size=shape["vocab"], context_length=shape["length"])
-    config.train.batch_size = shape["batch"]
+def config_of(shape):
+    config = gptjax.load_config(*SHAPES[shape][:2])
+    config.model.vocab_size = config.model.vocab_size or config.data.vocab_size
+    return config
+
+
+def host_peak():
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+
+
+def gptjax_side(config, tokens):
     trainer = gptjax.Trainer(config)
-    state = trainer.initial_state()
+    state, device = trainer.initial_state(), trainer.devices[0]
     batch = gptjax.Batch(tokens[:, :-1], tokens[:, 1:], np.ones(tokens[:, 1:].shape, np.float32), None)
 
     def step():
         nonlocal state
         state, metrics = trainer.step(state, trainer.put(batch))
-        state.step.block_until_ready()
-        return float(metrics["loss"])
+        return metrics["loss"]
 
-    return step
+    peak = host_peak if device.platform == "cpu" else lambda: device.memory_stats()["peak_bytes_in_use"]
+    return step, peak, trainer.flops_per_token * len(tokens) * config.model.context_length
 
 
-def pytorch_step(shape, tokens):
+def product_side(config, tokens):
+    import jax
+
+    n = 2048 if jax.default_backend() == "cpu" else 8192
+    x = jax.random.normal(jax.random.key(0), (n, n), config.train.dtype)
+    product = jax.jit(lambda a, b: jax.numpy.dot(a, b, precision="highest" if a.dtype == "float32" else None))
+    return lambda: [product(x, x) for _ in range(4)][-1][0, 0], host_peak, 4 * 2 * n**3
+
+
+def pytorch_side(config, tokens, compiled=False):
     import torch
-    from transformers import GPT2Config, GPT2LMHeadModel
+    import torch_gpt
 
-    config = GPT2Config(
-        n_layer=shape["layers"],
-        n_embd=shape["width"],
-        n_head=shape["heads"],
-        vocab_size=shape["vocab"],
-        n_positions=shape["length"],
-        tie_word_embeddings=False,
-        activation_function="gelu_pytorch_tanh",  # The same function as its default, in one kernel.
-        attn_implementation="sdpa",
-        attn_pdrop=0,
-        embd_pdrop=0,
-        resid_pdrop=0,
-        use_cache=False,
-        bos_token_id=0,
-        eos_token_id=0,
-    )
-    model = GPT2LMHeadModel(config).train()
-    optimizer = torch.optim.AdamW(model.parameters(), lr=1e-4, fused=True)
-    ids = torch.from_numpy(tokens).long()
+    gpu = torch.cuda.is_available()
+    model = torch_gpt.GPT(config.model, 128 if gpu else 1).to("cuda" if gpu else "cpu")
+    optimizer, model = torch_gpt.adamw(model, 1e-4, 0.95), torch.compile(model) if compiled else model
 
     def step():
-        loss = torch.nn.functional.cross_entropy(model(ids[:, :-1]).logits.flatten(0, 1), ids[:, 1:].flatten())
-        loss.backward()
-        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
-        optimizer.step()
-        optimizer.zero_grad()
-        return loss.item()
+        ids = torch.from_numpy(tokens).to("cuda" if gpu else "cpu").long()
+        microbatches = ids.split(config.train.microbatch_size or len(ids))
+        return torch_gpt.take_step(model, optimizer, microbatches, config.train.dtype == "bfloat16")
 
-    return step
+    return step, torch.cuda.max_memory_allocated if gpu else host_peak, 0
 
 
-SIDES = {"gptjax": gptjax_step, "pytorch": pytorch_step}
+SIDES = {
+    "gptjax": gptjax_side,
+    "eager": pytorch_side,
+    "compiled": lambda *arguments: pytorch_side(*arguments, compiled=True),
+    "product": product_side,
+}
 
 
 def serve(side, shape):
-    """Answers each line on stdin with the seconds that a step took, and the peak memory so far."""
+    """Answers each line on stdin with the seconds that a step took, the peak memory so far, and a step's FLOPs."""
     gptjax.configure()
-    tokens = np.random.default_rng(0).integers(shape["vocab"], size=(shape["batch"], shape["length"] + 1))
-    step = SIDES[side](shape, tokens.astype(np.int32))
+    config, steps = config_of(shape), 1 if side == "product" else SHAPES[shape][2]
+    size = config.train.batch_size, config.model.context_length + 1
+    step, peak, flops = SIDES[side](
+        config, np.random.default_rng(0).integers(config.model.vocab_size, size=size, dtype=np.int32)
+    )
     for _ in sys.stdin:
         start = time.perf_counter()
-        losses = [step() for _ in range(shape["steps"])]
-        seconds = (time.perf_counter() - start) / shape["steps"]
-        assert np.isfinite(losses).all()
-        peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
-        print(seconds, peak, flush=True)
+        last = float([step() for _ in range(steps)][-1])
+        seconds = (time.perf_counter() - start) / steps
+        assert np.isfinite(last)
+        print(seconds, peak(), flops, flush=True)
 
 
-def compare(name, rounds, python):
+def compare(shape, rounds, python=sys.executable, baselines=("eager", "compiled")):
+    """Prints a table. `python` runs the JAX sides."""
+    environment = os.environ | {"XLA_PYTHON_CLIENT_PREALLOCATE": "false"}  # The sides share a GPU.
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True, "env": environment}
     workers = {
         side: subprocess.Popen(
-            [python if side == "gptjax" else sys.executable, __file__, f"--serve={side}", f"--shapes={name}"],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            text=True,
+            [sys.executable if side in baselines else python, __file__, f"--serve={side}", f"--shapes={shape}"], **pipes
         )
-        for side in SIDES
+        for side in ("gptjax", *baselines, "product")
     }
-    times, peaks = {side: [] for side in SIDES}, {}
-    for _ in range(rounds + 2):
-        for side, worker in workers.items():
-            print(file=worker.stdin, flush=True)
-            seconds, peaks[side] = map(float, worker.stdout.readline().split())
-            times[side].append(seconds)
-    for side, worker in workers.items():
-        worker.communicate()
-        times[side] = times[side][2:]  # The first rounds compile and fault memory in.
-        median, tokens = statistics.median(times[side]), SHAPES[name]["batch"] * SHAPES[name]["length"]
+    times, peaks, flops = {side: [] for side in workers}, {}, {}
+    try:
+        for turn in range(rounds + 2):
+            for side, worker in workers.items():
+                print(file=worker.stdin, flush=True)
+                if not (answer := worker.stdout.readline().split()):
+                    sys.exit(f"The {side} side failed; its error is above.")
+                seconds, peaks[side], flops[side] = map(float, answer)
+                times[side] += [seconds] * (turn >= 2)  # The first turns compile and fault memory in.
+    finally:
+        for worker in workers.values():
+            worker.communicate()
+
+    config, rate = config_of(shape), flops["product"] / statistics.median(times.pop("product"))
+    tokens = config.train.batch_size * config.model.context_length
+    print(f"\n{shape}: {tokens:,} tokens a step in {config.train.dtype}; a product runs at {rate / 1e9:,.0f} GFLOP/s")
+    for side, seconds in times.items():
+        median = statistics.median(seconds)
         print(
-            f"{name:6} {side:8} {median:.4f} s a step ({min(times[side]):.4f} to {max(times[side]):.4f})"
-            f"  {tokens / median:7,.0f} tokens/s  peak {peaks[side] / 1e9:.2f} GB"
+            f"  {side:8} {median:.4f} s ({min(seconds):.4f} to {max(seconds):.4f})  {tokens / median:9,.0f} tokens/s"
+            f"  {flops['gptjax'] / median / rate:4.0%} of that rate  peak {peaks[side] / 1e9:.2f} GB"
         )
-    ratios = [theirs / ours for ours, theirs in zip(times["gptjax"], times["pytorch"], strict=True)]
-    print(f"{name:6} gptjax is {statistics.median(ratios):.2f} times as fast ({min(ratios):.2f} to {max(ratios):.2f})")
+    best = min(baselines, key=lambda side: statistics.median(times[side]))
+    ratios = [theirs / ours for ours, theirs in zip(times["gptjax"], times[best], strict=True)]
+    spread = f"{min(ratios):.2f} to {max(ratios):.2f}"
+    print(f"  gptjax is {statistics.median(ratios):.2f} times as fast as {best} PyTorch ({spread})", flush=True)
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--shapes", default=",".join(SHAPES))
+    parser.add_argument("--shapes", default="125m,small", help=f"some of {','.join(SHAPES)}")
     parser.add_argument("--rounds", type=int, default=9)
+    parser.add_argument("--baselines", default="eager,compiled")
     parser.add_argument("--python", default=sys.executable, help="the interpreter for gptjax, to try another JAX")
     parser.add_argument("--serve", choices=SIDES, help=argparse.SUPPRESS)
     args = parser.parse_args()
     if args.serve:
-        serve(args.serve, SHAPES[args.shapes])
+        serve(args.serve, args.shapes)
     else:
         for name in args.shapes.split(","):
-            compare(name, args.rounds, args.python)
+            compare(name, args.rounds, args.python, args.baselines.split(","))

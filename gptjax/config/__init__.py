@@ -3,7 +3,7 @@
 from gptjax.config.data import DataConfig
 from gptjax.config.loading import ConfigFile, default_config, load_config
 from gptjax.config.model import ModelConfig
-from gptjax.config.schema import Config, build, flatten, resolve
+from gptjax.config.schema import Config, as_dict, build, flatten, resolve
 from gptjax.config.training import MeshConfig, OptimizerConfig, TrainConfig
 
 __all__ = [
@@ -14,6 +14,7 @@ __all__ = [
     "ModelConfig",
     "OptimizerConfig",
     "TrainConfig",
+    "as_dict",
     "build",
     "default_config",
     "flatten",

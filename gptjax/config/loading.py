@@ -1,17 +1,16 @@
 """Finds a config file, runs it, and applies overrides."""
 
-import dataclasses
 import inspect
 import os
 import runpy
-import traceback
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from ml_collections import ConfigDict
 
-from gptjax.config.schema import Config, apply_overrides, build
+from gptjax import extensions
+from gptjax.config.schema import Config, apply_overrides, as_dict, build
 from gptjax.errors import Error, did_you_mean, require
 
 
@@ -63,6 +62,10 @@ class ConfigFile:
         apply_overrides(config, overrides or {})
         return _to_config_dict(build(Config, config))
 
+    def sweep(self) -> list[dict[str, Any]] | None:
+        """The list of overrides that the file's `get_sweep()` returns, if it has one."""
+        return self._run(lambda: list(self._module["get_sweep"]())) if "get_sweep" in self._module else None
+
     def _arguments(self) -> list[str]:
         parameters = list(inspect.signature(self._module["get_config"]).parameters.values())
         known = self.variants or (() if parameters else ("full",))
@@ -78,14 +81,12 @@ class ConfigFile:
         except Error:
             raise
         except Exception as error:
-            lines = [f.lineno for f in traceback.extract_tb(error.__traceback__) if f.filename == str(self.path)]
-            place = f"{self.path}, line {lines[-1]}" if lines else str(self.path)
-            raise Error(f"The config failed in {place}: {type(error).__name__}: {error}") from error
+            raise Error(f"The config failed in {extensions.failure_in(self.path, error)}") from error
 
 
 def _to_config_dict(config: Config) -> ConfigDict:
     # `build` checks keys and types, with better messages than ConfigDict's own.
     result = ConfigDict(type_safe=False)
-    for name, value in dataclasses.asdict(config).items():
+    for name, value in as_dict(config).items():
         result[name] = ConfigDict(value, type_safe=False) if isinstance(value, dict) else value
     return result

@@ -2,16 +2,18 @@
 
 from dataclasses import dataclass
 
+from gptjax import extensions
+from gptjax.config.extensible import Extensible
 from gptjax.errors import Error, require, require_choice
 
 ARCHITECTURES = ("gpt", "toy")
 NORMS = ("layernorm", "rmsnorm")
 POSITIONS = ("learned", "rope")
-MLPS = ("gelu", "gelu_exact", "relu2", "swiglu")
+MUP_HEAD_WIDTH = 64  # Where muP's attention scale, 1/E, meets the usual 1/sqrt(E).
 
 
 @dataclass(frozen=True)
-class ModelConfig:
+class ModelConfig(Extensible):
     architecture: str = "gpt"
     """`gpt`, or `toy`: one hidden layer and no attention, shaped by `d_model` and `d_ff` alone."""
     num_layers: int = 4
@@ -48,6 +50,12 @@ class ModelConfig:
     """`layernorm` or `rmsnorm`."""
     norm_eps: float = 1e-5
     """Added to a norm's variance."""
+    norm_scale: bool = True
+    """A learned scale in each norm."""
+    embedding_norm: bool = False
+    """A norm on the embeddings, before the first block."""
+    attention: str = "causal"
+    """`causal`, or an extension."""
     qk_norm: bool = False
     """RMSNorm on each head's queries and keys, before the rotation."""
     positions: str = "learned"
@@ -55,24 +63,32 @@ class ModelConfig:
     rope_theta: float = 10000.0
     """The base of the rotary frequencies."""
     mlp: str = "gelu"
-    """`gelu` (GPT-2's tanh form), `gelu_exact`, `relu2` (squared ReLU) or `swiglu`."""
+    """`gelu` (GPT-2's tanh form), `gelu_exact`, `relu2` (squared ReLU), `swiglu`, or an extension."""
+    logit_cap: float | None = None
+    """Soft-capping: the logits become `cap * tanh(logits / cap)`."""
     init_std: float = 0.02
     """Of the initial weights. Projections onto the residual stream start `sqrt(2 * num_layers)` smaller."""
+    zero_init: bool = False
+    """Start the projections onto the residual stream at zero, and the head too unless it is tied."""
+    mup_base_width: int | None = None
+    """Switches muP on: the `d_model` at which the other settings were tuned."""
 
     def __post_init__(self) -> None:
         sizes = ("num_layers", "d_model", "num_heads", "num_kv_heads", "head_dim", "d_ff", "context_length")
-        for key in (*sizes, "vocab_size", "norm_eps", "rope_theta", "init_std"):
+        for key in (*sizes, "vocab_size", "norm_eps", "rope_theta", "init_std", "logit_cap", "mup_base_width"):
             value = getattr(self, key)
             require(value is None or value > 0, f"model.{key}={value} must be above 0.")
         require(0 <= self.dropout < 1, f"model.dropout={self.dropout} must be at least 0 and below 1.")
         require_choice("model.architecture", self.architecture, ARCHITECTURES)
         require(
-            self.architecture != "toy" or not (self.num_layers > 1 or self.tie_embeddings or self.dropout),
-            "The toy model has one layer, no tied embeddings and no dropout. For those, use model.architecture=gpt.",
+            self.architecture != "toy"
+            or not (self.num_layers > 1 or self.tie_embeddings or self.dropout or self.mup_base_width),
+            "The toy model has one layer, and no tying, dropout or muP. For those, use model.architecture=gpt.",
         )
         require_choice("model.norm", self.norm, NORMS)
         require_choice("model.positions", self.positions, POSITIONS)
-        require_choice("model.mlp", self.mlp, MLPS)
+        extensions.find("attention", self.attention)
+        extensions.find("mlp", self.mlp)
         if self.head_dim is None:
             _require_divisor("num_heads", self.num_heads, "d_model", self.d_model)
         _require_divisor("num_kv_heads", self.kv_heads, "num_heads", self.num_heads)
@@ -93,6 +109,16 @@ class ModelConfig:
     @property
     def mlp_width(self) -> int:
         return self.d_ff or 4 * self.d_model
+
+    @property
+    def width_ratio(self) -> float:
+        """How much wider the model is than muP's base; 1 without muP."""
+        return self.d_model / (self.mup_base_width or self.d_model)
+
+    @property
+    def query_scale(self) -> float:
+        """What muP multiplies the attention scores by."""
+        return (MUP_HEAD_WIDTH / self.head_width) ** 0.5 if self.mup_base_width else 1.0
 
     @property
     def vocabulary(self) -> int:

@@ -11,7 +11,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, TypeVar
 
+from gptjax import extensions
 from gptjax.config.data import DataConfig
+from gptjax.config.extensible import Extensible
 from gptjax.config.model import ModelConfig
 from gptjax.config.training import MeshConfig, OptimizerConfig, TrainConfig
 from gptjax.errors import Error, did_you_mean, require
@@ -56,7 +58,14 @@ def resolve(config: Config) -> Config:
         data = replace(data, max_tokens=train.steps * config.tokens_per_step + config.sequence_length + 1)
     model = replace(model, num_kv_heads=model.kv_heads, head_dim=model.head_width, d_ff=model.mlp_width)
     train = replace(train, sequence_length=config.sequence_length)
-    return replace(config, model=model, data=data, optimizer=optimizer, train=train)
+    used = {"model": model, "optimizer": optimizer, "train": train}
+    return replace(config, data=data, **{name: _without_unused_keys(name, section) for name, section in used.items()})
+
+
+def _without_unused_keys(name: str, section: Extensible) -> Any:
+    """So that a run needs no extension that it does not use."""
+    used = extensions.own_keys(name, section)
+    return replace(section, extra=tuple(pair for pair in section.extra if pair[0] in used))
 
 
 def build(section: type[Section], values: Any, prefix: str = "") -> Section:
@@ -66,22 +75,39 @@ def build(section: type[Section], values: Any, prefix: str = "") -> Section:
     if not hasattr(values, "items"):
         name = prefix.rstrip(".") or "A config"
         raise Error(f"{name} should hold settings, not {values!r}. Start from gptjax.load_config().")
-    kinds = typing.get_type_hints(section)
+    home, unknown = prefix.rstrip("."), []
+    kinds = _key_types(section, home)
     checked: dict[str, Any] = {}
     for key, value in values.items():
-        if key not in kinds:
-            raise unknown_key(f"{prefix}{key}")
-        if dataclasses.is_dataclass(kinds[key]):
-            checked[key] = build(typing.cast(type, kinds[key]), value, f"{prefix}{key}.")
-        else:
+        if dataclasses.is_dataclass(kinds.get(key)):
+            checked[key] = build(kinds[key], value, f"{prefix}{key}.")
+        elif key in kinds:
             checked[key] = convert(f"{prefix}{key}", value, kinds[key])
-    return section(**checked)
+        else:
+            unknown.append(key)
+    own = {key: checked.pop(key) for key in extensions.own_keys(home) if key in checked}
+    # An extension that is not imported is the better message than the keys that it would have brought.
+    for kind, key in extensions.KEYS.items():
+        if key.removeprefix(prefix) in checked:
+            extensions.find(kind, checked[key.removeprefix(prefix)])
+    if unknown:
+        raise unknown_key(f"{prefix}{unknown[0]}")
+    result: Any = section(**checked)
+    extra = extensions.own_keys(home, result) | own
+    return replace(result, extra=tuple(sorted(extra.items()))) if extra else result
+
+
+def as_dict(section: Any) -> dict[str, Any]:
+    """The nested plain settings that `build` takes."""
+    values = {key: as_dict(value) if dataclasses.is_dataclass(value) else value for key, value in vars(section).items()}
+    extra = values.pop("extra", ())
+    return values | dict(extra)
 
 
 def flatten(config: Config) -> dict[str, Any]:
     """Every setting by its dotted key."""
     flat: dict[str, Any] = {}
-    for name, value in dataclasses.asdict(config).items():
+    for name, value in as_dict(config).items():
         flat |= {f"{name}.{k}": v for k, v in value.items()} if isinstance(value, dict) else {name: value}
     return flat
 
@@ -89,9 +115,18 @@ def flatten(config: Config) -> dict[str, Any]:
 def key_types() -> dict[str, Any]:
     kinds: dict[str, Any] = {}
     for name, kind in typing.get_type_hints(Config).items():
-        inner = typing.get_type_hints(kind) if dataclasses.is_dataclass(kind) else None
+        inner = _key_types(kind, name) if dataclasses.is_dataclass(kind) else None
         kinds |= {f"{name}.{k}": v for k, v in inner.items()} if inner else {name: kind}
     return kinds
+
+
+def _key_types(section: Any, name: str) -> dict[str, Any]:
+    kinds, own = typing.get_type_hints(section), extensions.own_keys(name)
+    for key in own:
+        taken = key in kinds or hasattr(section, key)
+        require(not taken, f"An extension adds the key {name}.{key}, which gptjax has already. Rename it there.")
+    kinds.pop("extra", None)
+    return kinds | {key: type(default) for key, default in own.items()}
 
 
 def unknown_key(key: str) -> Error:

@@ -2,10 +2,11 @@
 
 from dataclasses import dataclass
 
+from gptjax import extensions
+from gptjax.config.extensible import Extensible
 from gptjax.errors import require, require_choice
 
-OPTIMIZERS = ("adamw",)
-SCHEDULES = ("cosine", "linear", "constant")
+SCHEDULES = ("cosine", "linear", "wsd", "constant")
 DTYPES = ("float32", "bfloat16")
 PRECISIONS = ("full", "fast")
 REMATS = ("none", "matmuls", "full")
@@ -13,15 +14,17 @@ ATTENTION_KERNELS = ("auto", "plain", "blocked", "cudnn", "splash")
 
 
 @dataclass(frozen=True)
-class OptimizerConfig:
+class OptimizerConfig(Extensible):
     name: str = "adamw"
-    """The update rule."""
+    """`adamw`; `muon` for the blocks' matrices, with AdamW for the rest; or an extension."""
     learning_rate: float = 1e-3
     """The schedule's peak."""
     warmup_steps: int = 100
     """Linear warmup. One that does not fit inside `train.steps` shrinks to a tenth of them."""
     schedule: str = "cosine"
-    """After the warmup: `cosine`, `linear` or `constant`."""
+    """After the warmup: `cosine`, `linear`, `wsd` (stable, then a linear decay) or `constant`."""
+    decay_fraction: float = 0.4
+    """For `wsd`: the share of the steps after the warmup over which the rate decays."""
     final_fraction: float = 0.1
     """The last step's learning rate, as a share of the peak."""
     weight_decay: float = 0.1
@@ -34,21 +37,26 @@ class OptimizerConfig:
     """Decay of Adam's second moment."""
     epsilon: float = 1e-8
     """Added to the root of Adam's second moment."""
+    muon_momentum: float = 0.95
+    """Decay of Muon's Nesterov momentum."""
+    muon_rms: float = 0.2
+    """The size of Muon's updates, in learning rates. AdamW's are about 0.2, so the two can share a rate."""
 
     def __post_init__(self) -> None:
-        require_choice("optimizer.name", self.name, OPTIMIZERS)
+        extensions.find("optimizer", self.name)
         require_choice("optimizer.schedule", self.schedule, SCHEDULES)
-        for key in ("learning_rate", "warmup_steps", "weight_decay", "clip_norm", "final_fraction"):
+        for key in ("learning_rate", "warmup_steps", "weight_decay", "clip_norm", "final_fraction", "muon_rms"):
             value = getattr(self, key)
             require(value is None or value >= 0, f"optimizer.{key}={value} must be 0 or more.")
-        for key in ("beta1", "beta2"):
+        for key in ("beta1", "beta2", "muon_momentum"):
             value = getattr(self, key)
             require(0 <= value < 1, f"optimizer.{key}={value} must be at least 0 and below 1.")
+        require(0 < self.decay_fraction <= 1, f"optimizer.decay_fraction={self.decay_fraction} must be in (0, 1].")
         require(self.epsilon > 0, f"optimizer.epsilon={self.epsilon} must be above 0.")
 
 
 @dataclass(frozen=True)
-class TrainConfig:
+class TrainConfig(Extensible):
     steps: int = 1000
     """Optimizer steps. The schedule spans them."""
     batch_size: int = 16
@@ -59,6 +67,10 @@ class TrainConfig:
     """The memory to count on in each device. Unset: all that it has."""
     sequence_length: int | None = None
     """Tokens in a training sequence. Unset: `model.context_length`."""
+    objective: str = "next_token"
+    """`next_token`, or an extension."""
+    z_loss: float = 0.0
+    """The weight of a penalty on the squared log of the softmax's normaliser. Logged losses leave it out."""
     dtype: str = "float32"
     """`float32`, or `bfloat16` arithmetic over float32 weights."""
     precision: str = "full"
@@ -97,16 +109,19 @@ class TrainConfig:
     """The `train` command ends by continuing each of these."""
     sample_tokens: int = 100
     """The length of those samples; 0 for none."""
+    wandb_project: str | None = None
+    """Also log to this Weights & Biases project."""
 
     def __post_init__(self) -> None:
         sizes = ("steps", "batch_size", "microbatch_size", "sequence_length", "attention_block", "eval_tokens")
         for key in (*sizes, "final_eval_tokens", "log_every", "keep_checkpoints", "stop_after"):
             value = getattr(self, key)
             require(value is None or value > 0, f"train.{key}={value} must be 1 or more.")
-        for key in ("eval_every", "checkpoint_every", "checkpoint_minutes", "sample_tokens"):
+        for key in ("eval_every", "checkpoint_every", "checkpoint_minutes", "sample_tokens", "z_loss"):
             require(getattr(self, key) >= 0, f"train.{key}={getattr(self, key)} must be 0 or more.")
         require((self.device_memory_gb or 0) >= 0, f"train.device_memory_gb={self.device_memory_gb} must be above 0.")
         require(self.steps < 2**31, f"train.steps={self.steps} must be below 2**31.")
+        extensions.find("objective", self.objective)
         require_choice("train.dtype", self.dtype, DTYPES)
         require_choice("train.precision", self.precision, PRECISIONS)
         require_choice("train.remat", self.remat, REMATS)

@@ -10,7 +10,6 @@ import numpy as np
 from gptjax.inference.programs import power_of_two, program
 from gptjax.inference.sampling import Sampler
 from gptjax.model import Cache, Model, Params
-from gptjax.ops.cross_entropy import logits
 from gptjax.ops.int8 import Int8
 
 LONGEST_BURST = 16  # Tokens that the loop makes before the host looks at them.
@@ -107,7 +106,7 @@ def _decode(
         index, active_B, tokens_B, out_BT, caches = state
         positions_B1 = (positions_B + index)[:, None]
         x_B1D, head, caches = model.forward(params, tokens_B[:, None], positions_BT=positions_B1, caches=caches)
-        tokens_B = sampler.choose(logits(x_B1D, head)[:, 0], samples_B, count + index)
+        tokens_B = sampler.choose(head.logits(x_B1D)[:, 0], samples_B, count + index)
         active_B &= tokens_B != end_id
         return index + 1, active_B, tokens_B, out_BT.at[:, index].set(jnp.where(active_B, tokens_B, -1)), caches
 

@@ -57,7 +57,7 @@ def evaluate(
 
         for batch in _batches(windows):
             plain = [Window((np.array(w.tokens, np.uint32) & ~UNSCORED).tolist(), w.scored) for w in batch]
-            [scores] = score_groups(lm.model, lm.params, [plain], report)
+            [scores] = score_groups(lm.causal_model, lm.params, [plain], report)
             targets = np.concatenate([w.tokens[-w.scored :] for w in batch])
             counted = targets < UNSCORED
             nats -= float(scores.log_probs[counted].sum(dtype=np.float64))

@@ -78,7 +78,7 @@ class HarnessModel(TemplateLM):
         groups = [list(sliding_windows(context + answer, len(context), width, width)) for context, answer in pairs]
         with console.Progress("Scoring", total) as progress:
             return score_groups(
-                self.lm.model, self.lm.params, groups, lambda n: progress.update(n, f"{n:,} of {total:,} tokens")
+                self.lm.causal_model, self.lm.params, groups, lambda n: progress.update(n, f"{n:,} of {total:,} tokens")
             )
 
 

@@ -17,7 +17,7 @@ from gptjax.inference import evaluation, scoring
 from gptjax.inference.continuation import Continuation
 from gptjax.inference.decoding import LONGEST_BURST, Decoder
 from gptjax.inference.sampling import Sampler, is_count
-from gptjax.model import build_model, count_parameters
+from gptjax.model import Model, build_model, count_parameters
 from gptjax.storage.models import Export, export_model, open_model
 from gptjax.storage.stored import StoredModel, read_from
 
@@ -58,6 +58,20 @@ class LanguageModel:
             return (self.tokenizer.encode("\n") or [0])[-1]
         except Error:
             return 0
+
+    @functools.cached_property
+    def causal_model(self) -> Model:
+        """`model`, checked: an extension's attention may look ahead, and would then score a token by reading it."""
+        if self.config.attention != "causal" and self.config.context_length > 1:
+            tokens_BT = np.zeros((2, min(8, self.config.context_length)), np.int32)
+            tokens_BT[1, -1] = self.config.vocabulary - 1
+            same, changed = self.logits(tokens_BT)[:, :-1]
+            require(
+                np.allclose(same, changed, rtol=1e-5, atol=1e-5),
+                f"With model.attention={self.config.attention}, a token sees those after it, so the model "
+                "can neither generate nor score text from left to right. Use logits().",
+            )
+        return self.model
 
     @overload
     def generate(self, prompt: str = "", max_new_tokens: int = 100, **options: Any) -> str: ...  # type: ignore[overload-overlap]
@@ -109,12 +123,15 @@ class LanguageModel:
         pieces = self._continue([self._encode_prompt(prompt)], max_new_tokens, sampler, stops, 0, burst=1)
         return (piece for _, piece in pieces if piece)
 
-    def score(self, texts: str | Sequence[str]) -> Any:
-        """For each text, the log-probability of each token after the first. Past the context, a window slides."""
-        width = self.config.context_length
-        encoded = [self.tokenizer.encode(text) for text in _texts(texts)]
+    def score(self, texts: str | Sequence[str], *, first: bool = False) -> Any:
+        """For each text, the log-probability of each token after the first. Past the context, a window slides.
+
+        With `first`, the first token is scored too, as what follows `opening_token`.
+        """
+        width, opening = self.config.context_length, [self.opening_token] if first else []
+        encoded = [opening + self.tokenizer.encode(text) for text in _texts(texts)]
         groups = [list(scoring.sliding_windows(tokens, 1, width, max(1, width // 2))) for tokens in encoded]
-        results = [scores.log_probs for scores in scoring.score_groups(self.model, self.params, groups)]
+        results = [scores.log_probs for scores in scoring.score_groups(self.causal_model, self.params, groups)]
         return results[0] if isinstance(texts, str) else results
 
     def logits(self, tokens_BT: Any) -> np.ndarray:
@@ -187,7 +204,7 @@ class LanguageModel:
     def _continue(
         self, prompts: list[list[int]], limit: int, sampler: Sampler, stops: list[str], first: int, burst: int
     ) -> Iterator[tuple[int, str]]:
-        decoder = Decoder(self.model, self.params, prompts, int(limit), self.tokenizer.eos_id)
+        decoder = Decoder(self.causal_model, self.params, prompts, int(limit), self.tokenizer.eos_id)
         continuations = [Continuation(self.tokenizer, prompt, stops) for prompt in prompts]
         for news in decoder.run(sampler, first, burst):
             for row, continuation in enumerate(continuations):

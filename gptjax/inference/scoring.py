@@ -12,7 +12,7 @@ import numpy as np
 
 from gptjax.inference.programs import power_of_two, program
 from gptjax.model import Cache, Model, Params
-from gptjax.ops.cross_entropy import Head, logits
+from gptjax.ops.cross_entropy import Head
 
 WIDEST_PACKED = 1024  # Wider rows go through a cache, whose program does not grow with their length.
 HEAD_ROWS = 256  # Positions whose logits are held at once.
@@ -71,8 +71,9 @@ def all_logits(model: Model, params: Params, tokens_BT: np.ndarray) -> np.ndarra
     T = tokens_BT.shape[1]
     padded_BT = np.pad(tokens_BT, ((0, 0), (0, max(32, power_of_two(T)) - T)))
     positions_BT = np.broadcast_to(np.minimum(np.arange(padded_BT.shape[1]), T - 1), padded_BT.shape)
-    x_BTD = _activations(model, params, padded_BT, positions_BT, None)[:, :T]
-    return np.asarray(_logits(model, x_BTD, _head(params)))
+    is_padding_BT = np.broadcast_to(np.int32(np.arange(padded_BT.shape[1]) >= T), padded_BT.shape)
+    x_BTD = _activations(model, params, padded_BT, positions_BT, is_padding_BT)[:, :T]
+    return np.asarray(_logits(model, x_BTD, _head(model, params)))
 
 
 def _batches(lengths: list[int]) -> Iterator[tuple[tuple[int, int], list[list[int]]]]:
@@ -93,8 +94,10 @@ def _batches(lengths: list[int]) -> Iterator[tuple[tuple[int, int], list[list[in
         yield shape, rows
 
 
-def _head(params: Params) -> Head:
-    return params["head" if "head" in params else "token_embedding"], params.get("head_bias")
+def _head(model: Model, params: Params) -> Head:
+    return Head(
+        params["head" if "head" in params else "token_embedding"], params.get("head_bias"), model.config.logit_cap
+    )
 
 
 def _read_out(model: Model, params: Params, x_ND: np.ndarray, targets_N: np.ndarray) -> list[np.ndarray]:
@@ -102,7 +105,7 @@ def _read_out(model: Model, params: Params, x_ND: np.ndarray, targets_N: np.ndar
     padding = (0, -len(x_ND) % size)
     x_CND = np.pad(x_ND, (padding, (0, 0))).reshape(-1, size, x_ND.shape[1])
     targets_CN = np.pad(targets_N, padding).reshape(-1, size)
-    results = [_score(model, _head(params), *chunk) for chunk in zip(x_CND, targets_CN, strict=True)]
+    results = [_score(model, _head(model, params), *chunk) for chunk in zip(x_CND, targets_CN, strict=True)]
     return [np.concatenate(column)[: len(x_ND)] for column in zip(*results, strict=True)]
 
 
@@ -111,11 +114,11 @@ def _activations(*arguments: Any) -> np.ndarray:
 
 
 def _forward(
-    model: Model, params: Params, tokens_BT: jax.Array, positions_BT: jax.Array, segments_BT: jax.Array | None
+    model: Model, params: Params, tokens_BT: jax.Array, positions_BT: jax.Array, segments_BT: jax.Array
 ) -> jax.Array:
     B, T = tokens_BT.shape
     with model.execution.precision_scope():
-        if T <= WIDEST_PACKED:
+        if T <= WIDEST_PACKED or model.config.attention != "causal":
             return model.forward(params, tokens_BT, positions_BT=positions_BT, segments_BT=segments_BT)[0]
         positions_BT = jnp.broadcast_to(jnp.arange(T), (B, T))
         return model.forward(params, tokens_BT, positions_BT=positions_BT, caches=Cache.empty(model.config, B, T))[0]
@@ -124,7 +127,7 @@ def _forward(
 @functools.partial(jax.jit, static_argnums=0)
 def _logits(model: Model, x_BTD: jax.Array, head: Head) -> jax.Array:
     with model.execution.precision_scope():
-        return logits(x_BTD, head)
+        return head.logits(x_BTD)
 
 
 @functools.partial(jax.jit, static_argnums=0)

@@ -22,6 +22,7 @@ class Execution:
     remat: str = "none"
     scan: bool = False
     attention_block: int | None = None
+    platform: str = "cpu"  # Of the devices that it is compiled for.
 
     def precision_scope(self) -> contextlib.AbstractContextManager:
         """Trace under this. Left alone, TPUs and GPUs round the inputs of float32 products."""

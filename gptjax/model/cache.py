@@ -24,11 +24,14 @@ class Cache(NamedTuple):
         shape = (rows, config.kv_heads, slots + -slots % BLOCK_SLOTS, config.head_width)
         return [cls(jnp.zeros(shape), jnp.zeros(shape)) for _ in range(config.num_layers)]
 
+    def store(self, k_BTKE: jax.Array, v_BTKE: jax.Array, positions_BT: jax.Array) -> "Cache":
+        return Cache(_store(self.k_BKSE, k_BTKE, positions_BT), _store(self.v_BKSE, v_BTKE, positions_BT))
+
     def attend(
         self, q_BTHE: jax.Array, k_BTKE: jax.Array, v_BTKE: jax.Array, positions_BT: jax.Array
     ) -> tuple[jax.Array, "Cache"]:
         """Stores the new keys and values, then attends up to each query's own. A row's positions are consecutive."""
-        cache = Cache(_store(self.k_BKSE, k_BTKE, positions_BT), _store(self.v_BKSE, v_BTKE, positions_BT))
+        cache = self.store(k_BTKE, v_BTKE, positions_BT)
         if one_row.applies(q_BTHE[:, :, 0]):  # In one kernel a block has no overhead, and small ones read less.
             return one_row.as_one_kernel(lambda: _attend(q_BTHE, cache, positions_BT, BLOCK_SLOTS // 4)), cache
         return _attend(q_BTHE, cache, positions_BT, BLOCK_SLOTS), cache

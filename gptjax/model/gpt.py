@@ -75,16 +75,20 @@ class GPT(Model):
             shape = (c.context_length, D)
             table_TD = weight(self, "position_embedding", shape, (None, "embed"), "position", c.init_std)
             x_BTD += embed(table_TD, positions_BT)
+        if c.embedding_norm:
+            x_BTD = Norm(c, c.norm, name="embedding_norm")(x_BTD)
         x_BTD = constrain(x_BTD.astype(self.execution.dtype), "batch", None, None)
         x_BTD = dropout(x_BTD, c.dropout, fold_in(keys_B, 0))
 
         x_BTD, caches = self._blocks(x_BTD, positions_BT, segments_BT, keys_B, caches)
         x_BTD = Norm(c, c.norm, name="final_norm")(x_BTD)
+        if c.width_ratio != 1:
+            x_BTD /= c.width_ratio
 
         if not c.tie_embeddings:
-            table_VD = weight(self, "head", (V, D), ("vocab", "embed"), "head", c.init_std)
+            table_VD = weight(self, "head", (V, D), ("vocab", "embed"), "head", 0 if c.zero_init else c.init_std)
         bias_V = weight(self, "head_bias", (V,), ("vocab",), "bias") if c.head_bias else None
-        return x_BTD, (table_VD, bias_V), caches
+        return x_BTD, Head(table_VD, bias_V, c.logit_cap), caches
 
     def _blocks(
         self,

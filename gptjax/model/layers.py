@@ -7,9 +7,10 @@ import jax
 import jax.numpy as jnp
 from flax import linen as nn
 
+from gptjax import extensions
 from gptjax.config import ModelConfig
 from gptjax.model.cache import Cache
-from gptjax.model.weights import weight
+from gptjax.model.weights import Role, weight
 from gptjax.ops.linear import project
 from gptjax.sharding import constrain
 
@@ -50,7 +51,7 @@ class Norm(nn.Module):
     @nn.compact
     def __call__(self, x: jax.Array) -> jax.Array:
         centred, shape = self.kind == "layernorm", x.shape[-1:]
-        scale = weight(self, "scale", shape, (None,), "norm")
+        scale = weight(self, "scale", shape, (None,), "norm") if self.config.norm_scale else 1.0
         bias = weight(self, "bias", shape, (None,), "bias") if centred and self.config.norm_bias else None
 
         @recomputed
@@ -65,8 +66,27 @@ class Norm(nn.Module):
         return normalize(x, scale, bias)
 
 
-class Attention(nn.Module):
+class Layer(nn.Module):
+    """Attention or an MLP. An extension gets it as its first argument, and declares its weights through it."""
+
     config: ModelConfig
+
+    @nn.nowrap
+    def linear(self, name: str, x: jax.Array, width: int, axes: tuple[str, str], bias: bool = False) -> jax.Array:
+        """A projection. One whose second axis is `embed` writes to the residual stream, and starts smaller."""
+        c = self.config
+        std = c.init_std * c.width_ratio**-0.5
+        if axes[1] == "embed":  # GPT-2's rule keeps the stream's initial variance independent of depth.
+            std *= 0 if c.zero_init else (2 * c.num_layers) ** -0.5
+        return Linear(width, axes, bias, std, name=name, parent=self)(x)
+
+    @nn.nowrap
+    def weight(self, name: str, shape: tuple[int, ...], role: Role = "bias") -> jax.Array:
+        """A small weight that is never decayed, split or quantized: a `bias` starts at 0, and a `norm` at 1."""
+        return weight(self, name, shape, (None,) * len(shape), role)
+
+
+class Attention(Layer):
     kernel: Callable[..., jax.Array]
 
     @nn.compact
@@ -76,7 +96,7 @@ class Attention(nn.Module):
         c, (B, T, D) = self.config, x_BTD.shape
 
         def heads(name: str, count: int) -> jax.Array:
-            y = Linear(count * c.head_width, ("embed", "heads"), c.qkv_bias, c.init_std, name=name)(x_BTD)
+            y = self.linear(name, x_BTD, count * c.head_width, ("embed", "heads"), c.qkv_bias)
             return constrain(y.reshape(B, T, count, c.head_width), "batch", None, "heads", None)
 
         q, k, v = heads("query", c.num_heads), heads("key", c.kv_heads), heads("value", c.kv_heads)
@@ -84,32 +104,53 @@ class Attention(nn.Module):
             q, k = Norm(c, "rmsnorm", name="query_norm")(q), Norm(c, "rmsnorm", name="key_norm")(k)
         if c.positions == "rope":
             q, k = rotate(q, positions_BT, c.rope_theta), rotate(k, positions_BT, c.rope_theta)
-        if cache is None:
+        if c.query_scale != 1:
+            q *= c.query_scale
+        if extension := extensions.find("attention", c.attention):
+            y_BTHE, cache = self._extended(extension, q, k, v, positions_BT, segments_BT, cache)
+        elif cache is None:
             y_BTHE = self.kernel(q, k, v, segments_BT)
         else:
             y_BTHE, cache = cache.attend(q, k, v, positions_BT)
-        out = Linear(D, ("heads", "embed"), c.attention_out_bias, residual_std(c), name="out")
-        return out(y_BTHE.reshape(B, T, -1)), cache
+        return self.linear("out", y_BTHE.reshape(B, T, -1), D, ("heads", "embed"), c.attention_out_bias), cache
+
+    @nn.nowrap
+    def _extended(
+        self,
+        extension: Callable[..., jax.Array],
+        q: jax.Array,
+        k: jax.Array,
+        v: jax.Array,
+        positions_BT: jax.Array,
+        segments_BT: jax.Array | None,
+        cache: Cache | None,
+    ) -> tuple[jax.Array, Cache | None]:
+        """Tells an extension how far back each key lies and which ones exist, so that one function also decodes."""
+        if cache is None:
+            distance_BTS = positions_BT[:, :, None] - positions_BT[:, None, :]
+            segments_BT = jnp.zeros_like(positions_BT) if segments_BT is None else segments_BT
+            visible_BTS = segments_BT[:, :, None] == segments_BT[:, None, :]
+        else:
+            cache = cache.store(k, v, positions_BT)
+            k, v = (x.swapaxes(1, 2) for x in cache)
+            distance_BTS = positions_BT[:, :, None] - jnp.arange(k.shape[1])
+            visible_BTS = distance_BTS >= 0
+        return extension(self, q, k, v, distance_BTS, visible_BTS).astype(q.dtype), cache
 
 
-class MLP(nn.Module):
-    config: ModelConfig
-
+class MLP(Layer):
     @nn.compact
     def __call__(self, x_BTD: jax.Array) -> jax.Array:
-        c, activation = self.config, recomputed(ACTIVATIONS[self.config.mlp])
+        c = self.config
+        if extension := extensions.find("mlp", c.mlp):
+            return extension(self, x_BTD).astype(x_BTD.dtype)
 
         def widen(name: str) -> jax.Array:
-            y_BTF = Linear(c.mlp_width, ("embed", "mlp"), c.mlp_bias, c.init_std, name=name)(x_BTD)
-            return constrain(y_BTF, "batch", None, "mlp")
+            return constrain(self.linear(name, x_BTD, c.mlp_width, ("embed", "mlp"), c.mlp_bias), "batch", None, "mlp")
 
+        activation = recomputed(ACTIVATIONS[c.mlp])
         hidden_BTF = activation(widen("gate")) * widen("up") if c.mlp == "swiglu" else activation(widen("up"))
-        return Linear(c.d_model, ("mlp", "embed"), c.mlp_bias, residual_std(c), name="down")(hidden_BTF)
-
-
-def residual_std(config: ModelConfig) -> float:
-    """GPT-2's rule, which keeps the residual stream's initial variance independent of depth."""
-    return config.init_std * (2 * config.num_layers) ** -0.5
+        return self.linear("down", hidden_BTF, c.d_model, ("mlp", "embed"), c.mlp_bias)
 
 
 def rotate(x_BTHE: jax.Array, positions_BT: jax.Array, theta: float) -> jax.Array:

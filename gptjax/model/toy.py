@@ -35,4 +35,4 @@ class Toy(Model):
         if self.is_initializing():
             self.declare_blocks(hidden, x_BTD)
         hidden_BTF: Any = hidden.apply({"params": self.layers()[0]}, x_BTD)
-        return hidden_BTF, (head_VF, None), caches
+        return hidden_BTF, Head(head_VF, None, c.logit_cap), caches

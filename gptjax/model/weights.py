@@ -47,12 +47,12 @@ class Declared(struct.PyTreeNode, nn.meta.AxisMetadata):
 
 
 def weight(module: nn.Module, name: str, shape: tuple[int, ...], axes: Axes, role: Role, std: float = 0) -> Any:
-    """Declares a float32 weight and returns it. Norms start at one, biases at zero, the rest at random."""
+    """Declares a float32 weight and returns it. Norms start at one, and the rest at zero plus `std` of noise."""
     if not module.is_initializing():
         return module.get_variable("params", name)
 
     def initial(key: jax.Array) -> Declared:
-        if role in ("norm", "bias"):
+        if not std:
             return Declared(jnp.full(shape, role == "norm", jnp.float32), axes, role)
         return Declared(std * jax.random.normal(key, shape, jnp.float32), axes, role)
 

@@ -1,8 +1,11 @@
 """The output projection and the loss together: plain, and in chunks that never hold all the logits.
 
-Both return the sum of each target's loss in nats, times its weight.
+Both return the sum of each target's loss in nats, times its weight. A `z_loss` acts on the gradient alone, so that
+runs with and without one log the same quantity.
 """
 
+import dataclasses
+import functools
 import math
 from typing import Any
 
@@ -12,20 +15,32 @@ import jax.numpy as jnp
 from gptjax.ops.linear import unembed
 from gptjax.sharding import batch_shards, constrain
 
-CHUNK_LOGITS = 2**26  # The most that a device holds at once: 256 MiB.
-
-Head = tuple[jax.Array, jax.Array | None]  # The matrix [V, D], and the bias [V] if there is one.
-
-
-def logits(x_BTD: jax.Array, head: Head) -> jax.Array:
-    table_VD, bias_V = head
-    logits_BTV = constrain(unembed(x_BTD, table_VD), "batch", None, "vocab")
-    return logits_BTV if bias_V is None else logits_BTV + bias_V
+CHUNK_LOGITS = {"cpu": 2**26, "tpu": 2**26, "gpu": 2**29}  # The most that a device holds at once.
+VOCAB_MULTIPLE = {"cpu": 1, "tpu": 1, "gpu": 128}  # A GPU's fast products need aligned rows. A TPU pads by itself.
 
 
-def plain_cross_entropy(x_BTD: jax.Array, head: Head, targets_BT: jax.Array, weights_BT: jax.Array) -> jax.Array:
-    log_probs_BTV = jax.nn.log_softmax(logits(x_BTD, head))
-    return -jnp.sum(jnp.take_along_axis(log_probs_BTV, targets_BT[..., None], axis=-1)[..., 0] * weights_BT)
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Head:
+    table_VD: jax.Array
+    bias_V: jax.Array | None = None
+    cap: float | None = dataclasses.field(default=None, metadata={"static": True})
+
+    def logits(self, x_BTD: jax.Array) -> jax.Array:
+        logits_BTV = constrain(unembed(x_BTD, self.table_VD), "batch", None, "vocab")
+        if self.bias_V is not None:
+            logits_BTV += self.bias_V
+        return logits_BTV if self.cap is None else self.cap * jnp.tanh(logits_BTV / self.cap)
+
+
+def plain_cross_entropy(
+    x_BTD: jax.Array, head: Head, targets_BT: jax.Array, weights_BT: jax.Array, z_loss: float = 0.0
+) -> jax.Array:
+    logits_BTV = head.logits(x_BTD)
+    normalizer_BT = jax.nn.logsumexp(logits_BTV, axis=-1)
+    losses_BT = normalizer_BT - jnp.take_along_axis(logits_BTV, targets_BT[..., None], axis=-1)[..., 0]
+    penalty_BT = z_loss * jnp.square(normalizer_BT)
+    return jnp.sum((losses_BT + (penalty_BT - jax.lax.stop_gradient(penalty_BT))) * weights_BT)
 
 
 def chunked_cross_entropy(
@@ -33,70 +48,76 @@ def chunked_cross_entropy(
     head: Head,
     targets_BT: jax.Array,
     weights_BT: jax.Array,
-    chunk_logits: int = CHUNK_LOGITS,
+    z_loss: float = 0.0,
+    chunk_logits: int = CHUNK_LOGITS["cpu"],
+    vocab_multiple: int = 1,
 ) -> jax.Array:
     """Differentiable in `x` and `head`. Chunks run along the sequence, which no mesh axis splits."""
-    B, T, _ = x_BTD.shape
-    length = chunk_length(max(1, B // batch_shards()), T, head[0].shape[0], chunk_logits)
+    (B, T, _), V = x_BTD.shape, len(head.table_VD)
+    head = jax.tree.map(lambda w: jnp.pad(w, [(0, -V % vocab_multiple)] + [(0, 0)] * (w.ndim - 1)), head)
+    length = chunk_length(max(1, B // batch_shards()), T, V, chunk_logits)
     count = -(-T // length)
 
     def split(array: jax.Array) -> jax.Array:
         padding = [(0, 0), (0, count * length - T)] + [(0, 0)] * (array.ndim - 2)
         return jnp.pad(array, padding).reshape(B, count, length, *array.shape[2:]).swapaxes(0, 1)
 
-    return _chunked(split(x_BTD), head, split(targets_BT), split(weights_BT))
+    return _chunked(V, z_loss, split(x_BTD), head, split(targets_BT), split(weights_BT))
 
 
-def chunk_length(rows: int, length: int, vocab_size: int, chunk_logits: int = CHUNK_LOGITS) -> int:
+def chunk_length(rows: int, length: int, vocab_size: int, chunk_logits: int) -> int:
     """The whole length if it fits, else a power of two, which accelerators tile without waste."""
     longest = max(1, chunk_logits // (rows * vocab_size))
     return length if length <= longest else 1 << longest.bit_length() - 1
 
 
-def _chunk(x_BTD: jax.Array, head: Head, targets_BT: jax.Array, weights_BT: jax.Array) -> tuple:
-    """Each row's loss in a chunk, and its gradient with respect to the logits."""
-    logits_BTV = logits(x_BTD, head)
-    normalizer_BT = jax.nn.logsumexp(logits_BTV, axis=-1)
-    chosen_BT = jnp.take_along_axis(logits_BTV, targets_BT[..., None], axis=-1)[..., 0]
-    is_target_BTV = jnp.arange(logits_BTV.shape[-1]) == targets_BT[..., None]
-    d_logits_BTV = (jnp.exp(logits_BTV - normalizer_BT[..., None]) - is_target_BTV) * weights_BT[..., None]
-    return jnp.sum((normalizer_BT - chosen_BT) * weights_BT, axis=1), d_logits_BTV
+def _chunk(V: int, z_loss: float, head: Head, x_BTD: jax.Array, targets_BT: jax.Array, weights_BT: jax.Array) -> tuple:
+    """Each row's loss in a chunk, and its gradient with respect to the logits. Tokens from `V` on are padding."""
+    capped_BTV, tokens_V = head.logits(x_BTD), jnp.arange(len(head.table_VD))
+    logits_BTV = capped_BTV if len(tokens_V) == V else jnp.where(tokens_V < V, capped_BTV, -jnp.inf)
+    normalizer_BT1 = jax.nn.logsumexp(logits_BTV, axis=-1, keepdims=True)
+    chosen_BT1 = jnp.take_along_axis(capped_BTV, targets_BT[..., None], axis=-1)
+    d_logits_BTV = jnp.exp(logits_BTV - normalizer_BT1)
+    if z_loss:
+        d_logits_BTV *= 1 + 2 * z_loss * normalizer_BT1
+    d_logits_BTV = (d_logits_BTV - (tokens_V == targets_BT[..., None])) * weights_BT[..., None]
+    if head.cap is not None:
+        d_logits_BTV *= 1 - jnp.square(capped_BTV / head.cap)
+    return jnp.sum((normalizer_BT1 - chosen_BT1)[..., 0] * weights_BT, axis=1), d_logits_BTV
 
 
-@jax.custom_vjp
-def _chunked(x_CBTD: jax.Array, head: Head, targets_CBT: jax.Array, weights_CBT: jax.Array) -> jax.Array:
-    return jax.lax.map(lambda c: _chunk(c[0], head, c[1], c[2])[0], (x_CBTD, targets_CBT, weights_CBT)).sum()
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
+def _chunked(V: int, z_loss: float, x_CBTD: jax.Array, head: Head, *targets_and_weights: jax.Array) -> jax.Array:
+    return jax.lax.map(lambda chunk: _chunk(V, z_loss, head, *chunk)[0], (x_CBTD, *targets_and_weights)).sum()
 
 
-def _forward(x_CBTD: jax.Array, head: Head, targets_CBT: jax.Array, weights_CBT: jax.Array) -> tuple:
+def _forward(V: int, z_loss: float, x_CBTD: jax.Array, head: Head, *targets_and_weights: jax.Array) -> tuple:
     """Takes the gradients while a chunk's logits are at hand, so that none is stored or computed twice."""
-    table_VD, bias_V = head
     G = math.gcd(batch_shards(), x_CBTD.shape[1])
 
     def add_chunk(d_head_G: Head, chunk: tuple) -> tuple:
         x_BTD = chunk[0]
-        loss_B, d_logits_BTV = _chunk(x_BTD, head, *chunk[1:])
-        d_bias_GV = None if bias_V is None else by_group(d_logits_BTV).sum(axis=1)
+        loss_B, d_logits_BTV = _chunk(V, z_loss, head, *chunk)
+        d_bias_GV = None if head.bias_V is None else by_group(d_logits_BTV).sum(axis=1)
         d_logits_BTV = d_logits_BTV.astype(x_BTD.dtype)
-        d_x_BTD = jnp.einsum("btv,vd->btd", d_logits_BTV, table_VD.astype(x_BTD.dtype))
+        d_x_BTD = jnp.einsum("btv,vd->btd", d_logits_BTV, head.table_VD.astype(x_BTD.dtype))
         d_table_GVD = jnp.einsum(
             "gnv,gnd->gvd", by_group(d_logits_BTV), by_group(x_BTD), preferred_element_type=jnp.float32
         )
         d_table_GVD = constrain(d_table_GVD, "batch", "vocab", None)
-        return jax.tree.map(jnp.add, d_head_G, (d_table_GVD, d_bias_GV)), (loss_B, d_x_BTD)
+        return jax.tree.map(jnp.add, d_head_G, Head(d_table_GVD, d_bias_GV, head.cap)), (loss_B, d_x_BTD)
 
     def by_group(array_BT: jax.Array) -> jax.Array:
         """Each device sums its own rows, so that the devices exchange the gradient once, not after each chunk."""
         return array_BT.reshape(G, -1, array_BT.shape[-1])
 
     zeros = jax.tree.map(lambda w: jnp.zeros((G, *w.shape), w.dtype), head)
-    chunks = (x_CBTD, targets_CBT, weights_CBT)
-    scanned: Any = jax.lax.scan(add_chunk, zeros, chunks, unroll=len(x_CBTD) == 1)
+    scanned: Any = jax.lax.scan(add_chunk, zeros, (x_CBTD, *targets_and_weights), unroll=len(x_CBTD) == 1)
     d_head_G, (loss_CB, d_x_CBTD) = scanned
     return loss_CB.sum(), (d_x_CBTD, jax.tree.map(lambda d: d.sum(axis=0), d_head_G))
 
 
-def _backward(gradients: tuple, d_loss: jax.Array) -> tuple:
+def _backward(V: int, z_loss: float, gradients: tuple, d_loss: jax.Array) -> tuple:
     return (*jax.tree.map(lambda gradient: (gradient * d_loss).astype(gradient.dtype), gradients), None, None)
 
 

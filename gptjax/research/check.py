@@ -22,7 +22,7 @@ from gptjax.errors import Error
 from gptjax.files import PathLike, as_path
 from gptjax.model import Execution
 from gptjax.ops.attention import KERNELS, choose_kernel, plain_attention
-from gptjax.ops.cross_entropy import chunked_cross_entropy, plain_cross_entropy
+from gptjax.ops.cross_entropy import Head, chunked_cross_entropy, plain_cross_entropy
 from gptjax.research.tuning import random_batch, tune
 from gptjax.storage.workdir import Workdir
 from gptjax.training.run import run
@@ -119,9 +119,12 @@ def _attention(dtype: str) -> tuple[bool, str]:
 
 def _cross_entropy(dtype: str) -> tuple[bool, str]:
     V, batch = 1000, random_batch(2, 256, 1000)
-    inputs = _normal(0, (2, 256, 64), dtype), (_normal(1, (V, 64), "float32") / 8, _normal(2, (V,), "float32"))
-    targets: dict[str, Any] = {"targets_BT": batch.targets_BT, "weights_BT": batch.weights_BT}
-    fast = functools.partial(chunked_cross_entropy, **targets, chunk_logits=200 * V)
+    inputs = (
+        _normal(0, (2, 256, 64), dtype),
+        Head(_normal(1, (V, 64), "float32") / 8, _normal(2, (V,), "float32"), 15.0),
+    )
+    targets: dict[str, Any] = {"targets_BT": batch.targets_BT, "weights_BT": batch.weights_BT, "z_loss": 0.01}
+    fast = functools.partial(chunked_cross_entropy, **targets, chunk_logits=200 * V, vocab_multiple=128)
     error = _against_twin(fast, functools.partial(plain_cross_entropy, **targets), inputs, dtype)
     return error < TOLERANCES[dtype], f"chunked is within {error:.1e} of the plain form"
 

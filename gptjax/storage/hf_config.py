@@ -2,16 +2,18 @@
 
 from typing import Any
 
-from gptjax import console
+from gptjax import console, extensions
 from gptjax.config import ModelConfig, build
 from gptjax.errors import Error, require
 
-# Qwen3 is Llama with QK-norm, and Arcee is Llama without the MLP's gate.
+# Qwen3 is Llama with QK-norm, and Arcee is Llama without the MLP's gate. NanoChat has both changes, a norm on
+# the embeddings, no weights in its norms, and capped logits.
 CLASSES = {
     "gpt2": "GPT2LMHeadModel",
     "llama": "LlamaForCausalLM",
     "qwen3": "Qwen3ForCausalLM",
     "arcee": "ArceeForCausalLM",
+    "nanochat": "NanoChatForCausalLM",
 }
 _ACTIVATIONS = {"gelu_new": "gelu", "gelu_pytorch_tanh": "gelu", "gelu": "gelu_exact", "relu2": "relu2"}
 
@@ -41,6 +43,9 @@ _LLAMA = {
     "mlp_bias": ("mlp_bias", False),
     "tie_word_embeddings": ("tie_embeddings", False),
 }
+_NANOCHAT = {key: value for key, value in _LLAMA.items() if key != "mlp_bias"}
+_NANOCHAT["final_logit_softcapping"] = ("logit_cap", 15.0)
+_KEYS: dict[str, Any] = dict.fromkeys(CLASSES, _LLAMA) | {"gpt2": _GPT2, "nanochat": _NANOCHAT}
 _GPT2_ALIASES = {
     "max_position_embeddings": "n_positions",
     "hidden_size": "n_embd",
@@ -50,6 +55,8 @@ _GPT2_ALIASES = {
 _OTHER_DEFAULTS: dict[str, dict[str, Any]] = {
     "qwen3": {"max_position_embeddings": 32768, "num_key_value_heads": 32, "head_dim": 128},
     "arcee": {"max_position_embeddings": 4096, "rms_norm_eps": 1e-5, "hidden_act": "relu2"},
+    "nanochat": {"vocab_size": 50304, "hidden_size": 768, "intermediate_size": 8192, "hidden_act": "relu2"}
+    | {"num_hidden_layers": 12, "num_attention_heads": 6},
 }
 # Settings that change what a model computes, each with the one value that we implement. Null is that too.
 _FIXED = {
@@ -99,7 +106,7 @@ def from_hf(settings: dict[str, Any], name: str) -> ModelConfig:
     if any(layer != "full_attention" for layer in settings.get("layer_types") or ()):
         raise refuse("layer_types", settings["layer_types"])
 
-    keys: dict[str, Any] = _GPT2 if kind == "gpt2" else _LLAMA
+    keys = _KEYS[kind]
     for key, value in settings.items():
         known = key in keys or key in _FIXED or key.startswith(_HARMLESS_NAMES) or key.endswith(_HARMLESS_ENDINGS)
         if value and not known:
@@ -107,7 +114,7 @@ def from_hf(settings: dict[str, Any], name: str) -> ModelConfig:
     values = {ours: settings.get(theirs, default) for theirs, (ours, default) in keys.items()}
 
     key, default = ("activation_function", "gelu_new") if kind == "gpt2" else ("hidden_act", "silu")
-    activations = _ACTIVATIONS if kind in ("gpt2", "arcee") else {"silu": "swiglu", "swish": "swiglu"}
+    activations = _ACTIVATIONS if kind in ("gpt2", "arcee", "nanochat") else {"silu": "swiglu", "swish": "swiglu"}
     if (activation := str(settings.get(key, default))) not in activations:
         raise refuse(key, activation)
     values["mlp"] = activations[activation]
@@ -116,6 +123,8 @@ def from_hf(settings: dict[str, Any], name: str) -> ModelConfig:
     else:
         values |= {"norm": "rmsnorm", "norm_bias": False, "positions": "rope", "qk_norm": kind == "qwen3"}
         values["attention_out_bias"] = values["qkv_bias"]
+    if kind == "nanochat":
+        values |= {"qk_norm": True, "norm_scale": False, "embedding_norm": True, "mlp_bias": False}
     try:
         return build(ModelConfig, values, "model.")
     except Error as error:
@@ -126,13 +135,21 @@ def to_hf(config: ModelConfig, start_id: int | None, end_id: int | None) -> dict
     """The nearest architecture may have biases that the model lacks; they are exported as zeros."""
     c, classic = config, config.positions == "learned"
     kind = "gpt2" if classic else "arcee" if c.mlp != "swiglu" else "qwen3" if c.qk_norm else "llama"
+    if nanochat := not classic and bool(c.embedding_norm or c.logit_cap or not c.norm_scale):
+        kind = "nanochat"
     obstacles = {
         "architecture": c.architecture != "gpt",
         "head_bias": c.head_bias,
         "norm": c.norm != ("layernorm" if classic else "rmsnorm"),
-        "qk_norm": c.qk_norm and kind != "qwen3",
-        "mlp": classic and c.mlp == "swiglu",
-        "mlp_bias": c.mlp_bias and kind == "qwen3",
+        "norm_scale": c.norm_scale == nanochat,
+        "embedding_norm": c.embedding_norm != nanochat,
+        "logit_cap": c.logit_cap and not nanochat,
+        "attention": c.attention != "causal",
+        "qk_norm": c.qk_norm != (kind in ("qwen3", "nanochat")),
+        "mlp": c.mlp not in extensions.BUILT_IN["mlp"] or ((classic or nanochat) and c.mlp == "swiglu"),
+        "mlp_bias": c.mlp_bias and kind in ("qwen3", "nanochat"),
+        # muP's factors go into the norms' scales, and NanoChat has none.
+        "mup_base_width": nanochat and (c.query_scale != 1 or (c.width_ratio != 1 and c.tie_embeddings)),
         "num_kv_heads": classic and c.kv_heads != c.num_heads,
         "head_dim": c.head_width * c.num_heads != c.d_model if classic else c.d_model % c.num_heads,
     }
@@ -145,7 +162,7 @@ def to_hf(config: ModelConfig, start_id: int | None, end_id: int | None) -> dict
     ours = vars(c) | {"num_kv_heads": c.kv_heads, "head_dim": c.head_width, "d_ff": c.mlp_width}
     ours["qkv_bias"] = c.qkv_bias or c.attention_out_bias
     settings: dict[str, Any] = {"model_type": kind, "architectures": [CLASSES[kind]], "dtype": "float32"}
-    settings |= {theirs: ours[key] for theirs, (key, _) in (_GPT2 if classic else _LLAMA).items()}
+    settings |= {theirs: ours[key] for theirs, (key, _) in _KEYS[kind].items()}
     activation = next((theirs for theirs, mlp in _ACTIVATIONS.items() if mlp == c.mlp), "silu")
     dropouts = {"embd_pdrop": c.dropout, "resid_pdrop": c.dropout, "attn_pdrop": 0.0}
     particular = {"activation_function": activation, **dropouts} if classic else {"hidden_act": activation}

@@ -39,6 +39,7 @@ _MODULES = {  # Ours: GPT-2's, and Llama's.
     "mlp.up": ("mlp.c_fc", "mlp.up_proj"),
     "mlp.down": ("mlp.c_proj", "mlp.down_proj"),
 }
+_NANOCHAT_MODULES = {"mlp.up": "mlp.fc1", "mlp.down": "mlp.fc2"}
 
 
 class _Place(NamedTuple):
@@ -48,11 +49,12 @@ class _Place(NamedTuple):
     shape: tuple[int, ...]
     transposed: bool = False
     columns: slice = slice(None)
+    signs: np.ndarray | None = None  # Of our weight's last axis.
 
 
 def _places(config: ModelConfig, layer: int | None, bare: bool = False) -> dict[str, _Place]:
     """With `bare`, names lack their first part, as in a model saved without its head."""
-    llama = config.positions == "rope"
+    llama, nanochat = config.positions == "rope", config.embedding_norm
     prefix = "" if bare else "model." if llama else "transformer."
     prefix += "" if layer is None else f"{'layers' if llama else 'h'}.{layer}."
 
@@ -60,12 +62,16 @@ def _places(config: ModelConfig, layer: int | None, bare: bool = False) -> dict[
         if name == "head":
             return _Place(_HEAD, spec.shape)
         module = name.rpartition(".")[0] or name
-        tensor = f"{prefix}{_MODULES[module][llama]}.{'bias' if spec.role == 'bias' else 'weight'}"
+        theirs = _NANOCHAT_MODULES[module] if nanochat and module in _NANOCHAT_MODULES else _MODULES[module][llama]
+        tensor = f"{prefix}{theirs}.{'bias' if spec.role == 'bias' else 'weight'}"
         if module in _QKV and not llama:
             D, third = config.d_model, _QKV.index(module)
             return _Place(tensor, (*spec.shape[:-1], 3 * D), columns=slice(third * D, third * D + D))
         transposed = llama and spec.role == "matrix"
-        return _Place(tensor, spec.shape[::-1] if transposed else spec.shape, transposed)
+        signs = None
+        if nanochat and module in _QKV[:2]:  # It rotates the other way, which mirroring each pair of channels undoes.
+            signs = np.resize(np.repeat(np.float32([1, -1]), config.head_width // 2), spec.shape[-1])
+        return _Place(tensor, spec.shape[::-1] if transposed else spec.shape, transposed, signs=signs)
 
     return {name: place(name, spec) for name, spec in part_specs(config, layer is not None).items()}
 
@@ -102,7 +108,8 @@ def open_hf(folder: ModelFolder, settings: dict[str, Any]) -> StoredModel:
         tensors, places = opened()
         place = places[layer][name]
         weight = tensors.read(place.tensor)[..., place.columns]
-        return weight.T if place.transposed else weight[:V] if name in ("token_embedding", "head") else weight
+        weight = weight.T if place.transposed else weight[:V] if name in ("token_embedding", "head") else weight
+        return weight if place.signs is None else weight * place.signs
 
     return StoredModel(
         dataclasses.replace(config, vocab_size=V), tokenizer, read, start_id=start_token(tokenizer, folder)
@@ -123,6 +130,14 @@ def _weight_files(folder: ModelFolder) -> list[str]:
         f"{folder.name} has {found}. gptjax reads safetensors alone, since loading a pickle can run code. "
         "If you trust the model, load it in transformers and call save_pretrained to convert it."
     )
+
+
+def _mup_factor(config: ModelConfig, name: str) -> float:
+    """transformers has no muP, so each of its two factors goes into the weight that acts just before or after it."""
+    module = name.rpartition(".")[0] or name
+    if module == ("attention.query_norm" if config.qk_norm else "attention.query"):
+        return config.query_scale
+    return 1 / config.width_ratio if module == ("final_norm" if config.norm_scale else "head") else 1
 
 
 def write_hf(model: StoredModel, folder: Path) -> None:
@@ -149,6 +164,7 @@ def write_hf(model: StoredModel, folder: Path) -> None:
         for layer in layers:
             for name in model.specs(layer):
                 place, weight = places[layer][name], np.asarray(model.read(name, layer))
+                weight = weight * _mup_factor(model.config, name) * (1 if place.signs is None else place.signs)
                 tensors[place.tensor][..., place.columns] = weight.T if place.transposed else weight
         file = _WEIGHTS if len(shards) == 1 else f"model-{number:05}-of-{len(shards):05}.safetensors"
         save_file(tensors, folder / file, metadata={"format": "pt"})

@@ -1,6 +1,5 @@
 """gptjax's own export format: config.json, the tokenizer, and a safetensors file for each part of the model."""
 
-import dataclasses
 import functools
 from pathlib import Path
 from typing import Any
@@ -8,7 +7,7 @@ from typing import Any
 import numpy as np
 from safetensors.numpy import save_file
 
-from gptjax.config import ModelConfig, build
+from gptjax.config import ModelConfig, as_dict, build
 from gptjax.data import load_tokenizer
 from gptjax.errors import Error, require
 from gptjax.files import as_path, read_json, write_json
@@ -32,7 +31,7 @@ def write_native(model: StoredModel, folder: Path) -> None:
         save_file({name: np.ascontiguousarray(x) for name, x in tensors.items()}, folder / _file(layer))
     settings = {
         "format": FORMAT,
-        "model": dataclasses.asdict(model.config),
+        "model": as_dict(model.config),
         "quantization": model.quantization,
         "start_id": model.start_id,
         "tokenizer_fingerprint": model.tokenizer.fingerprint,

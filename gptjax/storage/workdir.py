@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import dataclasses
 import functools
 from typing import TYPE_CHECKING, Any
 
 import jax
 import jax.numpy as jnp
 
-from gptjax.config import Config, build
+from gptjax.config import Config, as_dict, build
 from gptjax.data import Tokenizer, load_tokenizer
 from gptjax.errors import Error, require
 from gptjax.files import PathLike, as_path, read_json, write_json
@@ -55,7 +54,7 @@ class Workdir:
             if (self.path / "tokenizer").exists():  # From a start that never logged a step.
                 (self.path / "tokenizer").rmtree()
             tokenizer.save(self.path / "tokenizer")
-        write_json(self.path / "config.json", dataclasses.asdict(config), FORMAT_VERSION)
+        write_json(self.path / "config.json", as_dict(config), FORMAT_VERSION)
 
     def read_config(self) -> Config:
         return build(Config, self._read("config.json"))

@@ -17,6 +17,7 @@ from gptjax.storage.workdir import Workdir
 from gptjax.training.metrics import MetricsLog
 from gptjax.training.outcome import Diverged, Interrupted, TrainResult, deferred_signals
 from gptjax.training.step import State
+from gptjax.training.tracking import tracker
 from gptjax.training.trainer import Trainer
 
 PROFILED_STEPS = 3  # After the first, which is slower than the rest.
@@ -44,6 +45,7 @@ class Loop:
         with contextlib.ExitStack() as stack:
             received_signal = stack.enter_context(deferred_signals())
             log = stack.enter_context(self._log(start, check_claim))
+            track = stack.enter_context(tracker(self.config, self.workdir)) if log else None
             stack.callback(checkpoints.wait)
             progress = stack.enter_context(console.Progress("train", train.steps))
             tracing = stack.enter_context(contextlib.ExitStack())
@@ -73,8 +75,9 @@ class Loop:
                         metrics |= self._validate(state, self.final_windows)
                     self._require_finite(metrics)
                 logged = step == 1 or score is not None or _due(step, train.log_every)
-                if logged and log:
-                    log.write(metrics | self._speed(pace.since_last_asked()))
+                if logged and log and track:
+                    log.write(line := metrics | self._speed(pace.since_last_asked()))
+                    track(line)
                 status = _status(metrics, train.steps, pace, self.last_step - step)
                 progress.update(step, status, keep=step == start + 1 or score is not None)
 

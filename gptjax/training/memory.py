@@ -10,7 +10,7 @@ from gptjax.config import Config
 from gptjax.model import Params, WeightSpec
 from gptjax.model.weights import head_spec
 from gptjax.ops.attention import BLOCK_ROWS
-from gptjax.ops.cross_entropy import chunk_length
+from gptjax.ops.cross_entropy import CHUNK_LOGITS, chunk_length
 
 ERROR = 0.15  # experiments/check_tpu.py holds the estimate to within this share of the TPU compiler's figure.
 _TPU_LANES = 128  # A TPU pads an array's last axis to a multiple of this.
@@ -37,21 +37,23 @@ def estimate_memory(
     kept, whole = _values_a_token(config, platform, kernel, tensor, remat)
     at_work = whole * (1 if remat == "none" else 2)  # One layer's gradients, and its values if they are recomputed.
     activations = width * microbatch * config.sequence_length * (_GAPS * model.num_layers * kept + at_work)
-    rows = microbatch * chunk_length(microbatch, config.sequence_length, model.vocabulary)
+    rows = microbatch * chunk_length(microbatch, config.sequence_length, model.vocabulary, CHUNK_LOGITS[platform])
     logits = 4 * rows * _elements(head, 1, tensor) // head.shape[1] + 4 * _elements(head, 1, tensor)
+    matrices = 4 * _elements([spec for spec in jax.tree.leaves(specs) if spec.role == "matrix"], fsdp, tensor)
+    moments = 2 * weights - matrices * (config.optimizer.name == "muon")
     return {
         "weights": weights,
-        "optimizer": 2 * weights,
+        "optimizer": moments,
         "gradients": int(weights * (_ACCUMULATING if accumulates else 1)),
         "weight_copies": copies,
         "activations": int(activations),
         "logits": logits,
         # A CPU's arrays are saved in place, so training must go on in new ones.
-        "checkpoint_copy": 3 * weights * (platform == "cpu"),
+        "checkpoint_copy": (weights + moments) * (platform == "cpu"),
     }
 
 
-def _elements(specs: Params | WeightSpec, fsdp: int, tensor: int) -> int:
+def _elements(specs: Params | WeightSpec | list[WeightSpec], fsdp: int, tensor: int) -> int:
     """How many of these weights a device holds."""
     mesh = SimpleNamespace(shape={"data": 1, "fsdp": fsdp, "tensor": tensor})
 
@@ -69,6 +71,7 @@ def _values_a_token(config: Config, platform: str, kernel: str, tensor: int, rem
     if c.architecture == "toy":
         return D + F, F
     padded = E + -E % _TPU_LANES if platform == "tpu" else E
+    kernel = kernel if c.attention == "causal" else "plain"
     block = min(config.train.attention_block or BLOCK_ROWS, T)
     attention_weights = {"plain": H * T, "blocked": H * (T + block) // 2}.get(kernel, 0)
     gated = c.mlp == "swiglu"

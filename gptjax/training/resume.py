@@ -23,6 +23,7 @@ MAY_CHANGE = (
     "train.checkpoint_",
     "train.keep_",
     "train.sample_",
+    "train.wandb_",
 )
 _TRAINED_TOKENIZERS = ("char", "word", "byte", "bpe", "unigram")
 
@@ -51,7 +52,7 @@ def require_same_data(config: Config, corpus: Corpus, workdir: Workdir) -> None:
 
 
 def _differences(keys: list[str], old: dict[str, Any], new: dict[str, Any]) -> list[str]:
-    return [f"{key} is {old[key]!r} there, {new[key]!r} here" for key in keys if old[key] != new[key]]
+    return [f"{key} is {old.get(key)!r} there, {new[key]!r} here" for key in keys if old.get(key) != new[key]]
 
 
 def _another_run(workdir: Workdir, differences: list[str]) -> Error:

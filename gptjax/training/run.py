@@ -11,9 +11,10 @@ from typing import TYPE_CHECKING, Any
 import jax
 
 import gptjax
-from gptjax import console, hosts, runtime
+from gptjax import console, extensions, hosts, runtime
 from gptjax.config import Config, ModelConfig, resolve
 from gptjax.data import Corpus, Tokenizer, open_corpus, prepare
+from gptjax.data.corpus import digest
 from gptjax.files import is_remote
 from gptjax.model import build_model
 from gptjax.storage.claim import claim
@@ -22,15 +23,19 @@ from gptjax.training import resume
 from gptjax.training.briefing import brief
 from gptjax.training.layout import Devices, Layouts
 from gptjax.training.loop import Loop
-from gptjax.training.outcome import TrainResult
+from gptjax.training.outcome import Diverged, TrainResult
+from gptjax.training.provenance import package_code
+from gptjax.training.tracking import require_wandb
 from gptjax.training.trainer import Trainer
 
 if TYPE_CHECKING:
     from gptjax.storage.models import StoredModel
 
 
-def run(config: Config, workdir: Workdir, profile: bool = False) -> TrainResult:
+def run(config: Config, workdir: Workdir, profile: bool = False, prepared: str | None = None) -> TrainResult:
+    """`prepared` is where the config's data lies, if the caller has seen to that."""
     hosts.connect()
+    require_wandb(config)
     if warning := runtime.unseen_accelerator(jax.default_backend()):
         console.warn(warning)
     hosts.require_shared(workdir.path)
@@ -44,9 +49,9 @@ def run(config: Config, workdir: Workdir, profile: bool = False) -> TrainResult:
         if config.data.fit_to_run and config.data.max_tokens is None:  # More steps must not change the data.
             config = replace(config, data=replace(config.data, max_tokens=stored.data.max_tokens))
     asked, config = config, resolve(config)
-    _require_layout(config, source is not None)
+    require_layout(config, config.model.vocabulary if source else 1)
 
-    corpus = open_corpus(hosts.on_first(lambda: _prepare(config, workdir, stored, tokenizer)), config.data)
+    corpus = open_corpus(prepared or hosts.on_first(lambda: _prepare(config, workdir, stored, tokenizer)), config.data)
     if stored:
         resume.require_same_data(config, corpus, workdir)
     if source is None:
@@ -78,7 +83,12 @@ def run(config: Config, workdir: Workdir, profile: bool = False) -> TrainResult:
             brief(loop, asked, stored, 0)
             state = trainer.initial_state(source.read_params(trainer.shardings.params) if source else None)
         hosts.on_first(lambda: _write_run(trainer, corpus, workdir, int(state.step)))
-        return loop.run(state, lambda: checks[0](), profile)
+        try:
+            return loop.run(state, lambda: checks[0](), profile)
+        except Diverged as error:
+            if hosts.is_first():  # Else a report would take it for a run in progress.
+                workdir.write(config, None, workdir.read_record() | {"diverged": str(error)})
+            raise
 
 
 def with_shape(config: Config, shape: ModelConfig) -> Config:
@@ -89,9 +99,9 @@ def with_shape(config: Config, shape: ModelConfig) -> Config:
     return replace(config, model=replace(shape, dropout=config.model.dropout), train=train)
 
 
-def _require_layout(config: Config, knows_vocabulary: bool) -> None:
-    """Before the data is prepared, and so with the smallest vocabulary: what does not divide or cannot fit."""
-    model = config.model if knows_vocabulary else replace(config.model, vocab_size=1)
+def require_layout(config: Config, vocab_size: int) -> None:
+    """Refuses what does not divide or cannot fit. Before the data is prepared, give the smallest vocabulary."""
+    model = replace(config.model, vocab_size=vocab_size)
     with console.muted():
         Layouts(replace(config, model=model), build_model(model).specs(), Devices.of(jax.devices())).require_room()
 
@@ -110,6 +120,10 @@ def _prepare(config: Config, workdir: Workdir, stored: Config | None, tokenizer:
     if stored and stored.data == config.data and workdir.read_record()["data"]["in_workdir"] and own.exists():
         console.note(f"Using the run's own prepared data, in {own}.")
         return str(own)
+    if stored and config.data.tokenizer in ("bpe", "unigram") and not own.exists():
+        trained_with = workdir.read_record()["starts"][0]["versions"]["sentencepiece"]
+        if trained_with != metadata.version("sentencepiece"):  # Another version may train other pieces.
+            tokenizer = workdir.read_tokenizer()
     shared = is_remote(workdir.path) or jax.process_count() > 1
     return prepare(config.data, out=str(own) if shared else None, tokenizer=tokenizer).path
 
@@ -122,6 +136,7 @@ def _write_run(trainer: Trainer, corpus: Corpus, workdir: Workdir, step: int) ->
         "step": step,
         "versions": {"gptjax": gptjax.__version__, "python": platform.python_version()}
         | {name: metadata.version(name) for name in packages},
+        "code": package_code() | {"extensions": extensions.files()},
         "device_kind": trainer.devices[0].device_kind,
         "devices": len(trainer.devices),
         "processes": jax.process_count(),
@@ -130,9 +145,13 @@ def _write_run(trainer: Trainer, corpus: Corpus, workdir: Workdir, step: int) ->
         "attention_kernel": trainer.model.execution.attention,
     }
     in_workdir = corpus.path == str(workdir.path / "data")
+    scored = min(corpus.val_tokens, trainer.config.train.final_eval_tokens)
+    validation = digest([shard.digest for shard in corpus.validation.shards], scored)
+    fingerprints = {"tokenizer": corpus.tokenizer.fingerprint, "validation": validation}
     record = {
         "parameters": trainer.parameters,
-        "data": {**corpus.summary(), "fingerprint": corpus.fingerprint, "in_workdir": in_workdir},
+        "flops_per_token": trainer.flops_per_token,
+        "data": {**corpus.summary(), **fingerprints, "in_workdir": in_workdir},
         "starts": [*(workdir.read_record()["starts"] if resumed else []), start],
     }
     workdir.write(trainer.config, None if resumed else corpus.tokenizer, record)

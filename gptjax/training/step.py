@@ -9,8 +9,8 @@ import optax
 from gptjax.config import Config
 from gptjax.data import Batch
 from gptjax.model import Model, Params
-from gptjax.ops.cross_entropy import chunked_cross_entropy
 from gptjax.sharding import batch_shards, constrain
+from gptjax.training.objective import Objective, build_objective
 from gptjax.training.optimizers import learning_rate
 
 
@@ -26,21 +26,23 @@ def seed_key(seed: jax.Array, step: jax.Array | int) -> jax.Array:
     return jax.random.fold_in(jax.random.key(seed), step)
 
 
-def summed_loss(model: Model, params: Params, batch: Batch, keys_B: jax.Array | None = None) -> jax.Array:
-    inputs_BT, targets_BT, weights_BT, segments_BT = jax.tree.map(jnp.asarray, batch)
-    x_BTD, head, _ = model.forward(params, inputs_BT, segments_BT=segments_BT, keys_B=keys_B)
-    return chunked_cross_entropy(x_BTD, head, targets_BT, weights_BT)
+def row_keys(key: jax.Array, rows_B: jax.Array) -> jax.Array:
+    """A key for each row of the whole batch, so that no draw depends on how the batch is split."""
+    return jax.vmap(jax.random.fold_in, (None, 0))(key, rows_B)
 
 
-def loss_and_gradient(model: Model, passes: int, params: Params, batch: Batch, key: jax.Array) -> tuple:
+def loss_and_gradient(
+    model: Model, objective: Objective, passes: int, params: Params, batch: Batch, key: jax.Array
+) -> tuple:
     """The mean loss of the whole batch and its gradient, summed over `passes` microbatches."""
     # Dividing by the whole batch's count is what makes microbatches with unequal counts add up.
     tokens = jnp.maximum(batch.weights_BT.sum(), 1)
 
     @jax.value_and_grad
     def one_pass(params: Params, microbatch: Batch, rows_B: jax.Array) -> jax.Array:
-        keys_B = jax.vmap(jax.random.fold_in, (None, 0))(key, rows_B)
-        return summed_loss(model, params, microbatch, keys_B) / tokens
+        inputs_BT, _, _, segments_BT = microbatch
+        x_BTD, head, _ = model.forward(params, inputs_BT, segments_BT=segments_BT, keys_B=row_keys(key, rows_B))
+        return objective.loss(x_BTD, head, microbatch) / tokens
 
     def split(x: jax.Array) -> jax.Array:
         """Each pass takes rows from every device's own share, so no row moves."""
@@ -65,9 +67,11 @@ def train_step(
     state: State,
     batch: Batch,
 ) -> tuple[State, dict[str, jax.Array]]:
-    step = state.step + 1
+    step, objective = state.step + 1, build_objective(config, model)
+    key, rows = seed_key(state.seed, step), len(batch.inputs_BT)
+    batch = objective.examples(batch, row_keys(key, rows + jnp.arange(rows)))  # Dropout has the keys below these.
     with model.execution.precision_scope():
-        loss, gradient = loss_and_gradient(model, passes, state.params, batch, seed_key(state.seed, step))
+        loss, gradient = loss_and_gradient(model, objective, passes, state.params, batch, key)
 
     norm = optax.tree.norm(gradient)
     rate = learning_rate(config.optimizer, config.train.steps, step)
@@ -75,9 +79,22 @@ def train_step(
     def update(params: Params, moments: Any) -> tuple[Params, Any]:
         limit = config.optimizer.clip_norm
         clipped = optax.tree.scale(limit / jnp.maximum(norm, limit), gradient) if limit else gradient
-        direction, moments = optimizer.update(clipped, moments, params)
+        with model.execution.precision_scope():
+            direction, moments = optimizer.update(clipped, moments, params)
         return optax.tree.add_scale(params, -rate, direction), moments
 
     # A batch with every target masked teaches nothing, so momentum and decay must not act on it either.
     params, moments = jax.lax.cond(batch.weights_BT.any(), update, lambda *same: same, state.params, state.optimizer)
     return State(step, state.seed, params, moments), {"loss": loss, "learning_rate": rate, "grad_norm": norm}
+
+
+def evaluation_sums(
+    config: Config, model: Model, params: Params, batch: Batch, first_row: jax.Array, token_bytes_V: jax.Array
+) -> jax.Array:
+    """The nats, tokens and bytes of the objective's targets. The examples are the same for every step and seed."""
+    objective = build_objective(config, model)
+    batch = objective.examples(batch, row_keys(jax.random.key(0), first_row + jnp.arange(len(batch.inputs_BT))))
+    with model.execution.precision_scope():
+        x_BTD, head, _ = model.forward(params, batch.inputs_BT, segments_BT=batch.segments_BT)
+        nats = Objective.loss(objective, x_BTD, head, batch)
+    return jnp.stack([nats, batch.weights_BT.sum(), jnp.sum(token_bytes_V[batch.targets_BT] * batch.weights_BT)])

@@ -7,7 +7,6 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-import optax
 from jax.sharding import NamedSharding
 
 from gptjax import sharding
@@ -17,8 +16,8 @@ from gptjax.model import Execution, Params, build_model, count_parameters
 from gptjax.model.flops import flops_per_token
 from gptjax.ops.attention import choose_kernel
 from gptjax.training.layout import Devices, Layouts
-from gptjax.training.optimizers import OPTIMIZERS
-from gptjax.training.step import State, seed_key, summed_loss, train_step
+from gptjax.training.optimizers import build_optimizer
+from gptjax.training.step import State, evaluation_sums, seed_key, train_step
 
 UNROLLED_LAYERS = 24  # Beyond this, compiling every block takes longer than scanning costs.
 
@@ -57,16 +56,16 @@ class Trainer:
         scan = train.scan_layers
         if scan is None:
             scan = platform == "tpu" or train.remat != "none" or config.model.num_layers > UNROLLED_LAYERS
-        execution = Execution(train.dtype, train.precision, kernel, train.remat, scan, train.attention_block)
+        execution = Execution(train.dtype, train.precision, kernel, train.remat, scan, train.attention_block, platform)
         self.model = build_model(config.model, execution)
-        self.optimizer = OPTIMIZERS[config.optimizer.name](config.optimizer, self.specs)
+        self.optimizer = build_optimizer(config, self.specs)
 
         self._replicated = self._sharding((), ())
         self._by_row = self._sharding(("batch",), (shards,))
         self.abstract_state = self._describe_state()
         self.shardings: State = jax.tree.map(lambda array: array.sharding, self.abstract_state)
         self._jit = functools.partial(jax.jit, compiler_options=_compiler_options(platform, train.deterministic))
-        self._score = self._jit(self._score_batch, out_shardings=self._replicated)
+        self._score = self._jit(functools.partial(evaluation_sums, config, self.model), out_shardings=self._replicated)
 
     def initial_state(self, params: Params | None = None) -> State:
         """Step 0, from the seed or from `params`, which it consumes. Each device makes only its own part."""
@@ -103,14 +102,12 @@ class Trainer:
     def evaluate(self, params: Params, batches: Iterable[Batch], token_bytes: np.ndarray) -> tuple[float, float]:
         """The loss in nats a token and in bits a byte, over this host's rows of batches of `pass_size`."""
         with jax.set_mesh(self.mesh):
-            sums = [self._score(params, self.put(batch, self.pass_size), token_bytes) for batch in batches]
+            sums = [
+                self._score(params, self.put(batch, self.pass_size), index * self.pass_size, token_bytes)
+                for index, batch in enumerate(batches)
+            ]
         nats, tokens, text_bytes = np.array(jax.device_get(sums), np.float64).sum(axis=0).tolist()
         return float(nats / max(tokens, 1)), float(nats / np.log(2) / max(text_bytes, 1))
-
-    def _score_batch(self, params: Params, batch: Batch, token_bytes_V: jax.Array) -> jax.Array:
-        with self.model.execution.precision_scope():
-            nats = summed_loss(self.model, params, batch)
-        return jnp.stack([nats, batch.weights_BT.sum(), jnp.sum(token_bytes_V[batch.targets_BT] * batch.weights_BT)])
 
     def _start(self, seed: Any, params: Params | None) -> State:
         params = params or self.model.initial_params(seed_key(seed, 0))
@@ -126,13 +123,15 @@ class Trainer:
             self.specs,
         )
 
-        def placed(array: Any, like: Any = None) -> Any:
+        weights = dict(jax.tree.leaves_with_path(params))
+
+        def placed(path: tuple, array: Any) -> Any:
+            like = next((weights[path[i:]] for i in range(len(path)) if path[i:] in weights), None)
             at = like.sharding if like is not None and like.shape == array.shape else self._replicated
             return jax.ShapeDtypeStruct(array.shape, array.dtype, sharding=at)
 
-        state = jax.eval_shape(self._start, np.uint32(0), params)
-        moments = optax.tree.map_params(self.optimizer, placed, state.optimizer, params, transform_non_params=placed)
-        return State(placed(state.step), placed(state.seed), params, moments)
+        scalars: Any = jax.ShapeDtypeStruct((), jnp.int32), jax.ShapeDtypeStruct((), jnp.uint32)
+        return jax.tree.map_with_path(placed, State(*scalars, params, jax.eval_shape(self.optimizer.init, params)))
 
 
 def _compiler_options(platform: str, deterministic: bool) -> dict[str, Any]:

@@ -8,7 +8,6 @@ import pytest
 from gptjax.config import ModelConfig
 from gptjax.model import GPT, Execution
 from gptjax.model.layers import dropout
-from gptjax.ops.cross_entropy import logits
 
 CLASSIC = ModelConfig(num_layers=2, d_model=16, num_heads=4, context_length=12, vocab_size=11, init_std=0.3)
 MODERN = dataclasses.replace(CLASSIC, norm="rmsnorm", positions="rope", mlp="swiglu", num_kv_heads=2, qk_norm=True)
@@ -17,7 +16,12 @@ TOKENS = np.random.default_rng(0).integers(11, size=(2, 12))
 
 def logits_of(model):
     params = jax.jit(model.initial_params)(jax.random.key(0))
-    return jax.jit(lambda tokens, **options: logits(*model.forward(params, tokens, **options)[:2]))
+
+    def logits(tokens, **options):
+        x, head, _ = model.forward(params, tokens, **options)
+        return head.logits(x)
+
+    return jax.jit(logits)
 
 
 @pytest.mark.parametrize("config", [CLASSIC, MODERN])

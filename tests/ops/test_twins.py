@@ -11,8 +11,9 @@ import pytest
 import gptjax
 from gptjax.ops.accelerators import splash_attention
 from gptjax.ops.attention import blocked_attention, choose_kernel, plain_attention
-from gptjax.ops.cross_entropy import chunked_cross_entropy, plain_cross_entropy
+from gptjax.ops.cross_entropy import Head, chunked_cross_entropy, plain_cross_entropy
 from gptjax.ops.linear import project
+from gptjax.ops.orthogonalize import orthogonalize, plain_orthogonalize
 
 
 def normal(*shapes):
@@ -60,23 +61,46 @@ def test_attention(kernel, length, kv_heads, masked):
     assert_twins(functools.partial(kernel, **options), functools.partial(plain_attention, **options), *inputs)
 
 
-@pytest.mark.parametrize(("chunk_logits", "bias", "vocab"), [(10**6, False, 5), (250, True, 31), (1, False, 31)])
-def test_cross_entropy(chunk_logits, bias, vocab):
+@pytest.mark.parametrize(
+    ("chunk_logits", "bias", "vocab", "cap", "z_loss", "multiple"),
+    [(10**6, False, 5, None, 0, 1), (250, True, 31, 3.0, 0.1, 16), (1, False, 31, None, 0.1, 8)],
+)
+def test_cross_entropy(chunk_logits, bias, vocab, cap, z_loss, multiple):
     x, table, bias_V = normal((2, 11, 8), (vocab, 8), (vocab,))
-    head = table, bias_V if bias else None
+    head = Head(table, bias_V if bias else None, cap)
     targets, weights = np.arange(22).reshape(2, 11) * 7 % vocab, np.float32(np.arange(22).reshape(2, 11) % 3 > 0)
-    options = {"targets_BT": targets, "weights_BT": weights}
-    fast = functools.partial(chunked_cross_entropy, **options, chunk_logits=chunk_logits)
+    options = {"targets_BT": targets, "weights_BT": weights, "z_loss": z_loss}
+    fast = functools.partial(chunked_cross_entropy, **options, chunk_logits=chunk_logits, vocab_multiple=multiple)
     assert_twins(fast, functools.partial(plain_cross_entropy, **options), x, head)
 
     logits = x @ table.T + bias * bias_V
+    logits = cap * np.tanh(logits / cap) if cap else logits
     losses = np.log(np.exp(logits).sum(-1)) - np.take_along_axis(logits, targets[..., None], -1)[..., 0]
     assert fast(x, head) == pytest.approx((losses * weights).sum(), rel=1e-5)
 
 
+def test_z_loss_pulls_the_normaliser_towards_one():
+    """Shifting every logit leaves the cross-entropy alone, so that slope is the penalty's: 2 z log Z."""
+    head, one = Head(jnp.zeros((7, 2)), jnp.zeros(7)), jnp.ones((1, 1), int)
+    gradient = jax.grad(chunked_cross_entropy, 1)(jnp.ones((1, 1, 2)), head, one, one, 0.01)
+    assert gradient.bias_V.sum() == pytest.approx(2 * 0.01 * np.log(7), rel=1e-4)
+
+
+@pytest.mark.parametrize("shape", [(3, 8, 32), (3, 32, 8)])
+def test_orthogonalize_treats_each_layer_alone(shape):
+    x = normal(shape)[0] * np.float32([1e-4, 1, 100])[:, None, None]
+    u, values, vt = np.linalg.svd(np.float64(x), full_matrices=False)
+    values /= np.linalg.norm(values, axis=1, keepdims=True)
+    for _ in range(5):
+        values = 3.4445 * values - 4.7750 * values**3 + 2.0315 * values**5
+    np.testing.assert_allclose(orthogonalize(x), u * values[:, None] @ vt, atol=1e-4)
+    assert np.linalg.norm(orthogonalize(x) - plain_orthogonalize(x), 2, axis=(1, 2)).max() < 0.32
+    assert not orthogonalize(np.zeros(shape)).any()
+
+
 def test_chunked_cross_entropy_never_holds_all_logits():
     B, T, V = 4, 512, 4096
-    arguments = jnp.zeros((B, T, 8)), (jnp.zeros((V, 8)), None), jnp.zeros((B, T), int), jnp.ones((B, T))
+    arguments = jnp.zeros((B, T, 8)), Head(jnp.zeros((V, 8))), jnp.zeros((B, T), int), jnp.ones((B, T))
     loss = functools.partial(chunked_cross_entropy, chunk_logits=B * T * V // 16)
     compiled = jax.jit(jax.grad(loss, (0, 1))).lower(*arguments).compile()
     assert compiled.memory_analysis().temp_size_in_bytes < 4 * B * T * V / 4

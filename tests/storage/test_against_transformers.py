@@ -22,6 +22,7 @@ AWKWARD = [
 ]
 CORPUS = Path(textwrap.__file__).read_text() + Path(os.__file__).read_text()
 PASSAGES = [CORPUS[at : at + 300] for at in range(0, len(CORPUS), 300)]
+NANOCHAT = {"norm_scale": False, "embedding_norm": True, "qk_norm": True, "mlp": "relu2"}
 LLAMA_SWITCHES = {"norm": "rmsnorm", "positions": "rope", "mlp": "swiglu", "num_kv_heads": 2}
 
 
@@ -56,6 +57,10 @@ def load_there(transformers, folder):
         (LLAMA, {"qk_norm": True, "head_dim": 16, "qkv_bias": True}, "qwen3"),
         (LLAMA, {"mlp": "relu2"}, "arcee"),
         (LLAMA, {"mlp": "gelu", "mlp_bias": True}, "arcee"),
+        (LLAMA, NANOCHAT | {"logit_cap": 1.5}, "nanochat"),
+        (LLAMA, NANOCHAT | {"qkv_bias": True, "head_dim": 64, "mup_base_width": 32}, "nanochat"),
+        (CLASSIC, {"qkv_bias": True, "mup_base_width": 32}, "gpt2"),
+        (LLAMA, {"qk_norm": True, "mup_base_width": 48}, "qwen3"),
     ],
 )
 def test_each_switch_exports(transformers, tmp_path, config, changes, architecture):
@@ -65,7 +70,7 @@ def test_each_switch_exports(transformers, tmp_path, config, changes, architectu
     assert_same_logits(lm, theirs)
 
 
-@pytest.mark.parametrize("architecture", ["gpt2", "llama", "qwen3", "arcee"])
+@pytest.mark.parametrize("architecture", ["gpt2", "llama", "qwen3", "arcee", "nanochat"])
 def test_their_own_saved_models_import(transformers, tmp_path, architecture):
     """With their defaults, in bfloat16 shards."""
     import torch
@@ -131,7 +136,9 @@ def test_a_start_token_is_put_first_on_both_sides(transformers, tmp_path):
     assert gptjax.load(tmp_path).start_tokens == [256]
 
 
-@pytest.mark.parametrize("name", ["tiny", "125m", "gpt2", "shakespeare"])
+@pytest.mark.parametrize(
+    "name", ["tiny", "125m", "gpt2", "gpt2_modern", "shakespeare", "shakespeare_fast", "shakespeare_best"]
+)
 def test_the_shipped_configs(transformers, tmp_path, name):
     """Their switches and widths, at one layer."""
     model = stored_model(dataclasses.replace(CLASSIC, **gptjax.load_config(name).model.to_dict()), num_layers=1)

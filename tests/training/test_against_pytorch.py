@@ -7,7 +7,6 @@ import numpy as np
 import pytest
 
 import gptjax
-from gptjax.ops.cross_entropy import logits
 from gptjax.training.step import loss_and_gradient
 
 pytestmark = pytest.mark.slow
@@ -63,9 +62,11 @@ def test_twenty_steps(tied):
         optimizer.zero_grad()
         loss.backward()
         if step == 1:
-            our_logits = logits(*trainer.model.forward(state.params, batch.inputs_BT)[:2])
-            np.testing.assert_allclose(our_logits, their_logits.detach(), atol=1e-4)
-            _, gradient = loss_and_gradient(trainer.model, 2, state.params, batch, jax.random.key(0))
+            x, head, _ = trainer.model.forward(state.params, batch.inputs_BT)
+            np.testing.assert_allclose(head.logits(x), their_logits.detach(), atol=1e-4)
+            _, gradient = loss_and_gradient(
+                trainer.model, gptjax.Objective(trainer.config), 2, state.params, batch, jax.random.key(0)
+            )
             for name, value in in_their_names(gradient).items():
                 np.testing.assert_allclose(value, weights[name].grad, rtol=1e-4, atol=1e-6, err_msg=name)
 

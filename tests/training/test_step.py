@@ -37,8 +37,8 @@ def plain():
 
 
 def gradient(trainer, params):
-    run = jax.jit(loss_and_gradient, static_argnums=(0, 1))
-    return run(trainer.model, trainer.passes, params, UNEQUAL, jax.random.key(1))
+    run = jax.jit(loss_and_gradient, static_argnums=(0, 1, 2))
+    return run(trainer.model, gptjax.Objective(trainer.config), trainer.passes, params, UNEQUAL, jax.random.key(1))
 
 
 @pytest.mark.parametrize(
@@ -91,7 +91,10 @@ def operations(jaxpr):
 def test_bfloat16_keeps_softmax_norms_loss_and_state_in_float32(plain):
     trainer = trainer_for(train__dtype="bfloat16")
     state = trainer.initial_state()
-    traced = jax.make_jaxpr(loss_and_gradient, (0, 1))(trainer.model, 1, state.params, UNEQUAL, jax.random.key(0))
+    objective = gptjax.Objective(trainer.config)
+    traced = jax.make_jaxpr(loss_and_gradient, (0, 1, 2))(
+        trainer.model, objective, 1, state.params, UNEQUAL, jax.random.key(0)
+    )
     types = {}
     for equation in operations(traced.jaxpr):
         types.setdefault(equation.primitive.name, set()).update(str(v.aval.dtype) for v in equation.invars)
@@ -106,7 +109,7 @@ def test_bfloat16_keeps_softmax_norms_loss_and_state_in_float32(plain):
 
 @pytest.mark.parametrize(("precision", "exact"), [("full", True), ("fast", False)])
 def test_float32_asks_for_true_float32_in_every_product(precision, exact):
-    trainer = trainer_for(train__precision=precision)
+    trainer = trainer_for(train__precision=precision, optimizer__name="muon")
     products = [line for line in trainer.lower().as_text().splitlines() if "dot_general" in line]
     assert {"HIGHEST" in line for line in products} == {exact}
 
@@ -116,6 +119,7 @@ def test_float32_asks_for_true_float32_in_every_product(precision, exact):
     [
         ("cosine", {1: 0.2, 5: 1.0, 10: 2.0, 35: 0.2 + 1.8 * 0.853553, 60: 1.1, 110: 0.2}),
         ("linear", {1: 0.2, 10: 2.0, 35: 1.55, 110: 0.2}),
+        ("wsd", {1: 0.2, 10: 2.0, 70: 2.0, 80: 1.55, 110: 0.2}),
         ("constant", {1: 0.2, 10: 2.0, 110: 2.0}),
     ],
 )
