@@ -2,14 +2,19 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from gptjax import data
 from gptjax.config import Config, build, resolve
+from gptjax.data.bucket import reaching
 from gptjax.files import PathLike
 
 if TYPE_CHECKING:
     from gptjax.research.plan import Plan
+    from gptjax.research.report import Report
+    from gptjax.research.scaling import ScalingLaw
+    from gptjax.research.sweep import SweepRun
     from gptjax.training.outcome import TrainResult
 
 
@@ -51,7 +56,56 @@ def train(config: Any, workdir: PathLike, *, profile: bool = False) -> TrainResu
     from gptjax.storage.workdir import Workdir
     from gptjax.training.run import run
 
-    return run(build(Config, config), Workdir(workdir), profile)
+    with reaching(workdir):
+        return run(build(Config, config), Workdir(workdir), profile)
+
+
+def sweep(
+    config: Any,
+    workdir: PathLike,
+    grid: Mapping[str, Iterable[Any]] | None = None,
+    runs: Sequence[Mapping[str, Any]] | None = None,
+    *,
+    index: int | None = None,
+    parallel: int | bool = False,
+    dry_run: bool = False,
+) -> list[SweepRun]:
+    """Trains each of `runs`, a list of overrides, at each point of `grid`, in folders under `workdir`.
+
+    What is done is skipped, and the rest resumed. `index` picks one run. They train in this process, or in
+    `parallel` others: a number, or True for one on each device. `dry_run` stops once the data is prepared.
+    """
+    from gptjax.research.sweep import run_sweep
+
+    return run_sweep(build(Config, config), workdir, grid or {}, runs, index, parallel, dry_run)
+
+
+def report(workdir: PathLike, baseline: Mapping[str, Any] | None = None, *, samples: int = 3) -> Report:
+    """Compares the runs in `workdir` over their seeds, and writes report.html, report.csv and runs.csv there.
+
+    `baseline` picks a group by its settings, such as {"optimizer.name": "adamw"}. The best `samples` are sampled.
+    """
+    from gptjax.research.report import make_report
+
+    return make_report(workdir, baseline, samples)
+
+
+def fit_scaling_law(
+    runs: PathLike,
+    budget: float | None = None,
+    *,
+    drop_highest: int = 0,
+    best_only: bool = False,
+    resamples: int = 400,
+) -> ScalingLaw:
+    """Fits L = E + A / N^alpha + B / D^beta to a sweep's work directory or a CSV file, and spends `budget` FLOPs.
+
+    Every point counts, less the `drop_highest` losses; with `best_only`, the best settings of each size and length.
+    """
+    from gptjax.research.points import read_points
+    from gptjax.research.scaling import fit
+
+    return fit(read_points(runs, drop_highest, best_only), budget, resamples)
 
 
 def _with_source_model(config: Config) -> tuple[Config, data.Tokenizer | None]:

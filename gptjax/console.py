@@ -11,22 +11,24 @@ from typing import Any, Self
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 _FIGURE = re.compile(r"(-?[\d,.]+(e[-+]\d+)? ?(%|[kMGT]?B)?)?")
 _muted = False
+_warns_anyway = False
 
 
-def mute() -> None:
+def mute(warnings: bool = True) -> None:
     """Silences this process. Of many hosts, only the first reports."""
-    global _muted
-    _muted = True
+    global _muted, _warns_anyway
+    _muted, _warns_anyway = True, not warnings
 
 
 @contextlib.contextmanager
 def muted() -> Iterator[None]:
-    global _muted
-    before, _muted = _muted, True
+    global _muted, _warns_anyway
+    before = _muted, _warns_anyway
+    mute()
     try:
         yield
     finally:
-        _muted = before
+        _muted, _warns_anyway = before
 
 
 def printable(text: str) -> str:
@@ -40,7 +42,8 @@ def note(text: str) -> None:
 
 
 def warn(text: str) -> None:
-    note(f"Warning: {text}")
+    if not _muted or _warns_anyway:
+        print(printable(f"Warning: {text}"), file=sys.stderr, flush=True)
 
 
 def duration(seconds: float) -> str:

@@ -48,8 +48,19 @@ def release_memory() -> None:
         ctypes.CDLL(None).malloc_trim(0)
 
 
+def stay_on_cpu() -> None:
+    """Leaves the accelerators to other processes, its own children among them."""
+    import jax
+
+    jax.config.update("jax_platforms", "cpu")
+
+
 def has_tpu() -> bool:
-    return any(
+    return tpu_chips() > 0
+
+
+def tpu_chips() -> int:
+    return sum(
         vendor.read_text().strip() == _GOOGLE_PCI_VENDOR
         and vendor.with_name("device").read_text().strip() in _TPU_PCI_DEVICES
         for vendor in Path("/sys/bus/pci/devices").glob("*/vendor")

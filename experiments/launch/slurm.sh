@@ -14,9 +14,18 @@
 #SBATCH --signal=B:USR1@300
 set -uo pipefail
 
+# In an array, each task trains one run of a sweep. One task's SLURM_JOB_ID also names the whole array.
+job=$SLURM_JOB_ID
+if [ -n "${SLURM_ARRAY_TASK_ID:-}" ]; then
+    job=${SLURM_ARRAY_JOB_ID}_$SLURM_ARRAY_TASK_ID
+    if [ "${1:-}" = sweep ]; then
+        set -- "$@" "--index=$SLURM_ARRAY_TASK_ID"
+    fi
+fi
+
 # Five minutes before the time limit, the trainers are told to save and stop.
 out_of_time=false
-trap 'out_of_time=true; scancel --signal=TERM "$SLURM_JOB_ID"' USR1
+trap 'out_of_time=true; scancel --signal=TERM "$job"' USR1
 
 srun "${PYTHON:-.venv/bin/python}" -m gptjax.main "$@" &
 step=$!
@@ -26,7 +35,7 @@ if $out_of_time; then # The signal cut the first wait short.
     wait "$step"
     status=$?
     if [ "$status" -ne 0 ]; then
-        scontrol requeue "$SLURM_JOB_ID"
+        scontrol requeue "$job"
     fi
 fi
 exit "$status"

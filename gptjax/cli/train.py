@@ -67,25 +67,10 @@ def _summary(result: "TrainResult") -> str:
 def _print_samples(config: Any, workdir: str) -> None:
     if not config.train.sample_tokens:
         return
+    from gptjax.inference.samples import sample_run
+
     try:
-        model = gptjax.load(workdir)
-        # A config's prompts were chosen for its own corpus, and another may lack their characters.
-        prompts = [prompt for prompt in config.train.sample_prompts if _encodable(model, prompt)] or [""]
-        options = {
-            "max_new_tokens": config.train.sample_tokens,
-            "temperature": 0.8,
-            "top_k": 40,
-            "seed": config.seed,
-        }
-        for prompt, text in zip(prompts, model.generate(prompts, **options), strict=True):
+        for prompt, text in sample_run(workdir, config.train.sample_prompts, config.train.sample_tokens, config.seed):
             print(f"\n--- sample ---\n{console.printable(prompt + text)}", flush=True)
     except Exception as error:  # The run is safe, and must not look failed because its model is too large here.
         console.warn(f"no samples: {error}")
-
-
-def _encodable(model: Any, prompt: str) -> bool:
-    try:
-        model.tokenizer.encode(prompt)
-    except gptjax.Error:
-        return False
-    return True

@@ -30,6 +30,11 @@ class Interrupted(KeyboardInterrupt):
 class Diverged(Error):
     """The loss or the gradient is no longer finite."""
 
+    @property
+    def finding(self) -> str:
+        """The message's first sentence, without the advice."""
+        return str(self).partition(". ")[0] + "."
+
 
 @contextlib.contextmanager
 def deferred_signals() -> Iterator[Callable[[], int]]:

@@ -87,7 +87,7 @@ def run(config: Config, workdir: Workdir, profile: bool = False, prepared: str |
             return loop.run(state, lambda: checks[0](), profile)
         except Diverged as error:
             if hosts.is_first():  # Else a report would take it for a run in progress.
-                workdir.write(config, None, workdir.read_record() | {"diverged": str(error)})
+                workdir.write(config, None, workdir.read_record() | {"diverged": error.finding})
             raise
 
 

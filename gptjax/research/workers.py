@@ -1,0 +1,264 @@
+"""Trains a sweep's runs: in this process, or in long-lived ones that each have a device."""
+
+import collections
+import contextlib
+import dataclasses
+import json
+import os
+import queue
+import shutil
+import signal
+import subprocess
+import sys
+import threading
+import traceback
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor, as_completed
+from typing import Any, Self
+
+from gptjax import console, extensions, hosts, runtime
+from gptjax.config import Config, build, resolve
+from gptjax.errors import Error, require
+from gptjax.storage.claim import Taken
+from gptjax.storage.workdir import Workdir
+from gptjax.training.outcome import Diverged, Interrupted
+from gptjax.training.run import require_layout, run
+
+Outcome = dict[str, Any]  # `status` and `message`.
+_TPU_PORT = 8476
+_IN_WORKER = "GPTJAX_SWEEP_WORKER"
+
+
+@dataclasses.dataclass(frozen=True)
+class Job:
+    name: str
+    config: dict[str, Any]
+    corpus: str
+    workdir: str
+
+
+@dataclasses.dataclass(frozen=True)
+class Slot:
+    """What one worker may use."""
+
+    env: dict[str, str] = dataclasses.field(default_factory=dict)
+    cores: list[int] | None = None
+
+
+class Local:
+    """One run after another, in this process."""
+
+    def check(self, jobs: list[Job]) -> None:
+        """Refuses a run that does not divide over these devices, or cannot fit in them."""
+        hosts.connect()
+        for job in jobs:
+            config = resolve(build(Config, job.config))
+            try:
+                require_layout(config, config.model.vocabulary)
+            except Error as error:
+                raise Error(f"{job.name} cannot start, so none has. {error}") from error
+
+    def train(self, jobs: list[Job], ended: Callable[[Job, Outcome], None]) -> None:
+        runtime.configure(allocator=False)  # Runs that differ only in seed or data then share compiled programs.
+        for job in jobs:
+            ended(job, _train(job))
+
+
+def _train(job: Job) -> Outcome:
+    console.note(f"\n{job.name}")
+    try:
+        status = run(build(Config, job.config), Workdir(job.workdir), prepared=job.corpus).status
+        return {"status": "unfinished" if status == "paused" else status, "message": None}
+    except Diverged:
+        return {"status": "diverged", "message": None}
+    except Error as error:
+        return {"status": "taken" if isinstance(error, Taken) else "failed", "message": str(error)}
+    except Exception as error:
+        traceback.print_exc()
+        return {"status": "failed", "message": f"{type(error).__name__}: {error}"}
+
+
+def slots(parallel: int | bool) -> list[Slot]:
+    """One for each TPU chip, GPU or share of the cores, found without opening any. A single one has them all."""
+    require(
+        _IN_WORKER not in os.environ,
+        'A file of extensions starts a sweep when it is imported. Put that under `if __name__ == "__main__":`.',
+    )
+    require(parallel >= 1, f"--parallel={parallel} must be 1 or more.")
+    if parallel == 1 and parallel is not True:
+        return [Slot()]
+    alone = {"SLURM_STEP_NUM_TASKS": "1"}  # Or the workers would join as the hosts of one run.
+    if devices := [] if os.environ.get("JAX_PLATFORMS") == "cpu" else _tpu_chips() or _gpus():
+        require(parallel <= len(devices), f"--parallel={parallel} is more than this machine's {len(devices)} devices.")
+        return [Slot(env | alone) for env in devices[: None if parallel is True else parallel]]
+    cores = sorted(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else []
+    count = len(cores) or os.cpu_count() or 1 if parallel is True else parallel
+    return [Slot(alone, cores[number::count] or None) for number in range(count)]
+
+
+def _tpu_chips() -> list[dict[str, str]]:
+    visible = os.environ.get("TPU_VISIBLE_CHIPS")
+    chips = visible.split(",") if visible else [str(chip) for chip in range(runtime.tpu_chips())]
+    one_chip = {"TPU_CHIPS_PER_PROCESS_BOUNDS": "1,1,1", "TPU_PROCESS_BOUNDS": "1,1,1"}
+    one_chip |= {"TPU_WORKER_HOSTNAMES": "localhost", "CLOUD_TPU_TASK_ID": "0", "ALLOW_MULTIPLE_LIBTPU_LOAD": "1"}
+    return [
+        one_chip | {"TPU_VISIBLE_CHIPS": chip, "TPU_PROCESS_PORT": port, "TPU_PROCESS_ADDRESSES": f"localhost:{port}"}
+        for chip, port in ((chip, str(_TPU_PORT + number)) for number, chip in enumerate(chips))
+    ]
+
+
+def _gpus() -> list[dict[str, str]]:
+    names = os.environ.get("CUDA_VISIBLE_DEVICES", "").split(",")
+    if "CUDA_VISIBLE_DEVICES" not in os.environ and shutil.which("nvidia-smi"):
+        listing = subprocess.run(["nvidia-smi", "--query-gpu=uuid", "--format=csv,noheader"], capture_output=True)
+        names = [] if listing.returncode else listing.stdout.decode().split()
+    return [{"CUDA_VISIBLE_DEVICES": name} for name in names if name.strip() not in ("", "-1")]
+
+
+class _Worker:
+    """A process that answers one JSON line with another. If it dies, the next request starts a new one."""
+
+    def __init__(self, slot: Slot, quiet: bool) -> None:
+        self._slot, self._quiet = slot, quiet
+        self.process: subprocess.Popen[str] | None = None
+
+    def start(self) -> None:
+        if self.process and self.process.poll() is None:
+            return
+        self.close()
+        # All this comes before any library has started a thread. Ctrl-C is for the parent to pass on.
+        program = [
+            "import os, signal, sys; signal.signal(signal.SIGINT, signal.SIG_IGN)",
+            f"os.sched_setaffinity(0, {self._slot.cores})" if self._slot.cores else "",
+            f"sys.path[:] = {list(map(str, sys.path))!r}",
+            f"from {__name__} import serve; serve({self._quiet})",
+        ]
+        self.process = subprocess.Popen(
+            [sys.executable, "-c", "\n".join(program), *extensions.IMPORTED, *extensions.files()],
+            env=os.environ | self._slot.env | {_IN_WORKER: "1"},
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            text=True,
+        )
+
+    def ask(self, verb: str, jobs: list[Job]) -> Outcome:
+        assert self.process and self.process.stdin and self.process.stdout
+        with contextlib.suppress(BrokenPipeError):
+            print(json.dumps([verb, [vars(job) for job in jobs]]), file=self.process.stdin, flush=True)
+        if line := self.process.stdout.readline():
+            return json.loads(line)
+        if (status := self.process.wait()) == -signal.SIGTERM:
+            return {"status": "interrupted", "message": None}
+        how = f"was ended by {signal.Signals(-status).name}" if status < 0 else f"exited with {status}"
+        hint = ", perhaps for lack of memory" if status == -signal.SIGKILL else ""
+        return {"status": "failed", "message": f"Its process {how}{hint}."}
+
+    def close(self) -> None:
+        if self.process:
+            with self.process, contextlib.suppress(BrokenPipeError):
+                self.process.stdin.close()  # type: ignore[union-attr]
+
+
+class Processes:
+    """A run at a time in each slot. This process never opens a device, and outlives a run that crashes."""
+
+    def __init__(self, slots: list[Slot]) -> None:
+        self._workers = [_Worker(slot, quiet=len(slots) > 1) for slot in slots]
+        self._threads, self._lock, self._signal = ThreadPoolExecutor(len(slots)), threading.RLock(), 0
+
+    def __enter__(self) -> Self:
+        main = threading.current_thread() is threading.main_thread()
+        self._handlers = {
+            number: signal.signal(number, self._stop) for number in (signal.SIGINT, signal.SIGTERM) if main
+        }
+        for worker in self._workers:
+            worker.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._stop(self._signal or signal.SIGTERM)  # Only an error leaves one at work.
+        self._threads.shutdown()
+        for worker in self._workers:
+            worker.close()
+        for number, handler in self._handlers.items():
+            signal.signal(number, signal.SIG_DFL if handler is None else handler)
+
+    def _stop(self, number: int, _: object = None) -> None:
+        """The workers save and stop; at a second Ctrl-C they are killed."""
+        with self._lock:
+            again, self._signal = self._signal == number == signal.SIGINT, number
+            for process in filter(None, (worker.process for worker in self._workers)):
+                process.kill() if again else process.terminate()
+
+    def check(self, jobs: list[Job]) -> None:
+        outcome = self._workers[0].ask("check", jobs)
+        if self._signal or outcome["status"] == "interrupted":
+            raise Stopped(self._signal or signal.SIGTERM)
+        require(outcome["status"] != "refused", outcome["message"])
+        require(outcome["status"] != "failed", f"The sweep's first worker could not start. {outcome['message']}")
+
+    def train(self, jobs: list[Job], ended: Callable[[Job, Outcome], None]) -> None:
+        waiting = collections.deque(jobs)
+
+        def work(worker: _Worker) -> None:
+            while True:
+                with self._lock:
+                    if self._signal or not waiting:
+                        return
+                    job = waiting.popleft()
+                    worker.start()
+                    if len(self._workers) > 1:
+                        console.note(f"{job.name} starts.")
+                outcome = worker.ask("train", [job])
+                with self._lock:
+                    if outcome["status"] == "interrupted" and not self._signal:  # It came to the worker first.
+                        self._stop(signal.SIGTERM)
+                    if not (self._signal and outcome["status"] in ("failed", "interrupted")):
+                        ended(job, outcome)
+
+        for future in as_completed([self._threads.submit(work, worker) for worker in self._workers]):
+            future.result()
+        if self._signal:
+            raise Stopped(self._signal)
+
+
+class Stopped(KeyboardInterrupt):
+    """SIGTERM or Ctrl-C ended a sweep, after its runs were saved."""
+
+    def __init__(self, signal_number: int) -> None:
+        super().__init__("The sweep was stopped. The same call resumes it.")
+        self.signal_number = signal_number
+
+
+def serve(quiet: bool) -> None:
+    """A worker's program. Its arguments are the extension files."""
+    replies, requests = os.fdopen(os.dup(1), "w"), os.fdopen(os.dup(0))
+    os.dup2(2, 1)
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+    inbox: queue.SimpleQueue[str] = queue.SimpleQueue()
+
+    def listen() -> None:
+        for line in requests:
+            inbox.put(line)
+        os._exit(0)  # The parent is gone. A run that went on without it would shut out the next sweep.
+
+    threading.Thread(target=listen, daemon=True).start()
+    runtime.configure()
+    if quiet:
+        console.mute(warnings=False)
+    while True:
+        verb, values = json.loads(inbox.get())
+        jobs, outcome = [Job(**job) for job in values], {"status": "checked", "message": None}
+        try:
+            for path in sys.argv[1:]:
+                if path not in (*extensions.IMPORTED, *extensions.files()):
+                    extensions.import_file(path)
+            if verb == "check":
+                Local().check(jobs)
+            else:
+                outcome = _train(jobs[0])
+        except Error as error:
+            outcome = {"status": "refused" if verb == "check" else "failed", "message": str(error)}
+        except Interrupted:
+            outcome = {"status": "interrupted", "message": None}
+        print(json.dumps(outcome), file=replies, flush=True)
