@@ -56,8 +56,7 @@ class StoredModel:
         if self.quantization:
             console.warn("these weights were rounded to int8. The float32 original is a better start.")
         specs = _specs(self.config)
-        if shardings is None:
-            shardings = jax.tree.map(lambda _: jax.sharding.SingleDeviceSharding(jax.local_devices()[0]), specs)
+        shardings = on_one_device(specs) if shardings is None else shardings
 
         def place(path: Any, spec: WeightSpec, sharding: Any) -> jax.Array:
             name = _name(path).removeprefix("blocks.")
@@ -107,6 +106,12 @@ class StoredModel:
             return weight
         rows = np.asarray(int8.rows(weight))
         return rows.T if self.specs(layer)[name].role == "matrix" else rows
+
+
+def on_one_device(specs: Params) -> Any:
+    """Shardings for this host's first device. JAX's own constructor for them changes its name between versions."""
+    sharding = jax.device_put(np.float32(0), jax.local_devices()[0]).sharding
+    return jax.tree.map(lambda _: sharding, specs)
 
 
 def read_from(params: Params, name: str, layer: int | None) -> Weight:

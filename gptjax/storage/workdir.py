@@ -13,6 +13,7 @@ from gptjax.data import Tokenizer, load_tokenizer
 from gptjax.errors import Error, require
 from gptjax.files import PathLike, as_path, read_json, write_json
 from gptjax.model import Params, build_model
+from gptjax.storage.stored import on_one_device
 
 if TYPE_CHECKING:
     from gptjax.storage.checkpoints import Checkpoints
@@ -78,8 +79,7 @@ class Workdir:
             require(steps, f"{self.path} has no checkpoint {checkpoint}. Choose latest, best, or one of: {kept}.")
 
         specs = build_model(self.read_config().model).specs()
-        if shardings is None:
-            shardings = jax.tree.map(lambda _: jax.sharding.SingleDeviceSharding(jax.local_devices()[0]), specs)
+        shardings = on_one_device(specs) if shardings is None else shardings
         like = jax.tree.map(
             lambda spec, at: jax.ShapeDtypeStruct(spec.shape, jnp.float32, sharding=at), specs, shardings
         )

@@ -70,7 +70,7 @@ def documents_in(source, **more):
 
 
 def stored(corpus, split):
-    """A split's ids, read as docs/data.md describes the format."""
+    """A split's ids, read as docs/formats.md describes the format."""
     folder = Path(corpus.path)
     dtype = json.loads((folder / "corpus.json").read_text())["dtype"]
     return np.concatenate([np.fromfile(path, dtype) for path in sorted(folder.glob(f"{split}-*.tokens"))])

@@ -47,6 +47,7 @@ def test_a_local_failure_is_not_blamed_on_the_bucket(bucket, gcs_server, run_fil
         gptjax.prepare(gptjax.load_config(run_file, {"data.source": f"{bucket}/a.txt"}), tmp_path / "file" / "out")
 
 
+@pytest.mark.slow
 def test_an_installed_tensorflow_is_left_alone(bucket, tmp_path, monkeypatch):
     (tmp_path / "tensorflow.py").write_text("raise SystemExit('TensorFlow was imported')")
     monkeypatch.delenv("EPATH_USE_TF", raising=False)
