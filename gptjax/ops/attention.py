@@ -60,20 +60,25 @@ def _dot(equation: str, a: jax.Array, b: jax.Array) -> jax.Array:
 def _blocked_forward(
     blocks: tuple, q_BHTE: jax.Array, k_BHTE: jax.Array, v_BHTE: jax.Array, segments_BT: jax.Array | None
 ) -> tuple[jax.Array, tuple]:
-    outputs, weights = [], []
+    """Divides the output by the softmax's sum, rather than the weights, which are many more."""
+    outputs, weights, sums = [], [], []
     for start, end in blocks:
         scores = _dot("bhte,bhse->bhts", q_BHTE[:, :, start:end], k_BHTE[:, :, :end])
         scores = jnp.where(_mask(start, end, segments_BT)[:, None], scores, _MASKED)
-        weights.append(jax.nn.softmax(scores).astype(v_BHTE.dtype))
+        exponentials = jnp.exp(scores - scores.max(axis=-1, keepdims=True))
+        sums.append(exponentials.sum(axis=-1, keepdims=True))
+        weights.append(exponentials.astype(v_BHTE.dtype))
         outputs.append(_dot("bhts,bhse->bhte", weights[-1], v_BHTE[:, :, :end]))
-    out_BHTE = jnp.concatenate(outputs, axis=2).astype(q_BHTE.dtype)
-    return out_BHTE, (q_BHTE, k_BHTE, v_BHTE, out_BHTE, weights)
+    sums_BHT1 = jnp.concatenate(sums, axis=2)
+    out_BHTE = (jnp.concatenate(outputs, axis=2) / sums_BHT1).astype(q_BHTE.dtype)
+    return out_BHTE, (q_BHTE, k_BHTE, v_BHTE, out_BHTE, weights, sums_BHT1)
 
 
 def _blocked_backward(blocks: tuple, saved: tuple, d_out_BHTE: jax.Array) -> tuple:
     """Written by hand to keep one array of weights a block, and to skip the mask: it is zero in them."""
-    q_BHTE, k_BHTE, v_BHTE, out_BHTE, weights = saved
-    mean_BHT1 = jnp.sum(d_out_BHTE * out_BHTE, axis=-1, keepdims=True, dtype=jnp.float32)
+    q_BHTE, k_BHTE, v_BHTE, out_BHTE, weights, sums_BHT1 = saved
+    d_out_BHTE = (d_out_BHTE / sums_BHT1).astype(q_BHTE.dtype)
+    mean_BHT1 = jnp.sum(d_out_BHTE.astype(jnp.float32) * out_BHTE, axis=-1, keepdims=True)
     d_q, d_k, d_v = [], [], []
     for (start, end), weights_BHTS in zip(blocks, weights, strict=True):
         d_block = d_out_BHTE[:, :, start:end]
@@ -81,8 +86,10 @@ def _blocked_backward(blocks: tuple, saved: tuple, d_out_BHTE: jax.Array) -> tup
         d_scores = (weights_BHTS * (d_weights - mean_BHT1[:, :, start:end])).astype(q_BHTE.dtype)
         d_q.append(_dot("bhts,bhse->bhte", d_scores, k_BHTE[:, :, :end]))
         # Transposed, since CPUs take these products twice as fast with the narrow operand on the left.
-        d_k.append(_dot("bhte,bhts->bhes", q_BHTE[:, :, start:end], d_scores))
-        d_v.append(_dot("bhte,bhts->bhes", d_block, weights_BHTS))
+        # The barrier keeps XLA from folding the transposes into products that it runs one head at a time.
+        q_BHET, d_BHET = jax.lax.optimization_barrier((q_BHTE[:, :, start:end].mT, d_block.mT))
+        d_k.append(_dot("bhet,bhts->bhes", q_BHET, d_scores))
+        d_v.append(_dot("bhet,bhts->bhes", d_BHET, weights_BHTS))
 
     def total(parts_BHES: list[jax.Array]) -> jax.Array:
         """A block of keys gets gradient from its own block of queries and from all later ones."""
