@@ -9,7 +9,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, Self
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
-_FIGURE = re.compile(r"(-?[\d,.]+(e[-+]\d+)? ?(%|[kMGT]?B)?)?")
+_FIGURE = re.compile(r"([-+]?[\d,.]+(e[-+]\d+)? ?(%|[kMGT]?B?))?")
 _muted = False
 _warns_anyway = False
 

@@ -10,6 +10,7 @@ from gptjax.research import plots
 from gptjax.research.comparison import Comparison
 from gptjax.research.results import shown
 
+PAIRED = "Differences are paired by seed, and * marks an interval that leaves out zero."
 _HEAD = """<!doctype html>
 <html lang="en">
 <meta charset="utf-8">
@@ -43,7 +44,7 @@ def render(
     parts.append(_table(*table, best=groups.index(best) if best.finished and len(groups) > 1 else None))
     legend = f"{plots.AXES[metric]}: the mean over the seeds that finished."
     if "95% interval" in table[0]:
-        legend += " Differences are paired by seed, and * marks an interval that leaves out zero."
+        legend += f" {PAIRED}"
     parts.append(_tag("p", legend))
 
     bands = "Bands and bars are one standard error over seeds. Time counts the training steps only."

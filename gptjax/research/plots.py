@@ -46,7 +46,7 @@ _STYLE: Any = {
     "grid.color": "#e8eaed",
     "legend.frameon": False,
 }
-_MOST_POINTS = 200  # Of a curve. Longer logs are averaged down.
+_MOST_POINTS = 50  # Of a curve. Longer logs are averaged down, which also calms the batches' noise.
 
 
 def encode(draw: Callable[[], Figure], format: str = "svg") -> bytes:
@@ -74,7 +74,7 @@ def curves(comparison: Comparison) -> Figure:
             lines = _draw_curves(axes, comparison, metric, against)
         row[0].set_ylabel(AXES[metric])
     if comparison.keys:
-        columns = max(1, 170 // (8 + max(len(name) for name in lines or [""])))
+        columns = max(1, 150 // (8 + max(len(name) for name in lines or [""])))
         figure.legend(list(lines.values()), list(lines), loc="outside lower center", ncols=columns)
     return figure
 
@@ -105,7 +105,8 @@ def summary(comparison: Comparison) -> Figure:
 
 def _draw_curves(axes: Any, comparison: Comparison, metric: str, against: str) -> dict[str, Any]:
     """Returns each group's line by its name."""
-    best = sorted(comparison.groups, key=lambda group: group.mean(comparison.metric))[: len(COLOURS)]
+    started = [group for group in comparison.groups if any(run.metrics for run in group.runs)]
+    best = sorted(started, key=lambda group: group.mean(comparison.metric))[: len(COLOURS)]
     lines, late, ends = {}, [], []
     for group, colour in zip((group for group in comparison.groups if group in best), COLOURS, strict=False):
         x, mean, error = _curve(group, metric, against)
@@ -115,29 +116,32 @@ def _draw_curves(axes: Any, comparison: Comparison, metric: str, against: str) -
             lines[_name(group.overrides)] = line
             late += list((mean + error)[x >= x[-1] / 10])
             ends.append(x[-1])
-    if ends and max(ends) >= 16 * min(ends):
-        axes.set_xscale("log")
-    elif late and axes.dataLim.y1 > max(late) > axes.dataLim.y0:  # The first steps would flatten all the rest.
+    if late and axes.dataLim.y1 > max(late) > axes.dataLim.y0:  # The first steps would flatten all the rest.
         axes.set_ylim(axes.dataLim.y0 - (margin := (max(late) - axes.dataLim.y0) / 20), max(late) + margin)
+    costs = [group.tokens * group.parameters for group in best if group.parameters]
+    if ends and max(costs) >= 8 * min(costs):  # Else the small runs would be lost in a corner.
+        axes.set_xscale("log")
+        axes.set_xlim(max(axes.dataLim.x0, min(ends) / 10) / 1.2, max(ends) * 1.2)
     _label_ticks(axes.xaxis, console.quantity if against == "tokens" else "{:.3g}".format)
     axes.set_xlabel(AXES[against])
     return lines
 
 
 def _curve(group: Group, metric: str, against: str) -> np.ndarray:
-    """The position, mean and standard error at each logged step, over the seeds that have come so far."""
-    runs = [run for run in group.runs if run.status != "diverged"]
-    by_step = collections.defaultdict(list)
-    for run in runs:
+    """Rows of the position, the mean and its standard error, over the seeds that have come so far."""
+    seeds = collections.defaultdict(list)
+    for run in (run for run in group.runs if run.status != "diverged"):
+        stretches = collections.defaultdict(list)
         for line, x in zip(run.metrics, _positions(run, against), strict=True):
             if metric in line:
-                by_step[line["step"]].append((x, line[metric]))
+                stretches[-(-line["step"] * _MOST_POINTS // run.settings["train.steps"])].append((x, line[metric]))
+        for stretch, values in stretches.items():
+            seeds[stretch].append(np.mean(values, axis=0))
     points = []
-    for step in sorted(by_step):
-        x, y = np.array(by_step[step], np.float64).T
+    for stretch in sorted(seeds):
+        x, y = np.array(seeds[stretch]).T
         points.append((x.mean(), y.mean(), y.std(ddof=1) / math.sqrt(len(y)) if len(y) > 1 else 0))
-    parts = np.array_split(np.array(points), min(len(points), _MOST_POINTS)) if points else []
-    return np.array([part.mean(axis=0) for part in parts]).reshape(-1, 3).T
+    return np.array(points).reshape(-1, 3).T
 
 
 def _positions(run: Run, against: str) -> np.ndarray:

@@ -4,6 +4,7 @@ import csv
 import io
 import math
 import re
+import unicodedata
 
 import numpy as np
 
@@ -76,6 +77,8 @@ def _from_csv(name: str, content: bytes) -> list[tuple]:
             )
         tokens = values.get("tokens") or values["flops"] / (6 * values["parameters"])
         points.append((values["parameters"], tokens, values["loss"]))
+    if len(points) > 2 and np.allclose(np.sum(points[:-1], axis=0)[::2], points[-1][::2], rtol=1e-3):
+        raise Error(f"{name}, line {rows[-1][0]} is the total of the lines above it, not a run. Delete it.")
     return points
 
 
@@ -104,10 +107,10 @@ def _table(name: str, text: str) -> tuple[list[str], dict[str, int], list[tuple[
 
 def _number(cell: str, mark: str, is_count: bool) -> float:
     """NaN for what is not plainly a number. A count may have its thousands apart, or a suffix as in 1.3B."""
-    groups = rf"\d{{1,3}}(?:[{',' if mark == '.' else '.'}\s'’_]\d{{3}})+|" if is_count else ""
-    suffix = "[kmbt]?" if is_count else ""
-    match = re.fullmatch(rf"\+?({groups}\d*)(?:[{mark}](\d*))?(e[-+]?\d+)?\s?({suffix})", cell.lower())
-    if not match:
-        return math.nan
-    whole = re.sub(r"\D", "", match[1])
-    return float(f"0{whole}.{match[2] or 0}{match[3] or ''}") * _SUFFIXES[match[4]]
+    text, other = unicodedata.normalize("NFKC", cell).lower(), "," if mark == "." else "."
+    if "e" in text:  # Before an exponent, either mark is the decimal one.
+        text = text.replace(other, mark)
+    elif is_count and re.fullmatch(rf"\+?[1-9]\d{{0,2}}([{other} '’_]\d{{3}})+([{mark}]\d*)?", text):
+        text = re.sub(f"[{other} '’_]", "", text)
+    match = re.fullmatch(rf"(\+?(?:\d+[{mark}]?\d*|[{mark}]\d+)(?:e[-+]?\d+)?) ?({'[kmbt]?' * is_count})", text)
+    return float(match[1].replace(mark, ".")) * _SUFFIXES[match[2]] if match else math.nan

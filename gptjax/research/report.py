@@ -31,7 +31,8 @@ class Report:
         plots.save(lambda: plots.summary(self.comparison), path)
 
     def __repr__(self) -> str:
-        return console.table(*_table(self.comparison, self.groups))
+        header, rows = _table(self.comparison, self.groups)
+        return console.table(header, rows) + f"\n\n{page.PAIRED}" * ("95% interval" in header)
 
 
 def make_report(workdir: PathLike, baseline: Mapping[str, Any] | None, samples: int) -> Report:

@@ -102,6 +102,8 @@ def fit(points: np.ndarray, budget: float | None, resamples: int) -> ScalingLaw:
 
     values, spread = _natural(best, centre), np.array(again)
     intervals = {name: _middle(column) for name, column in zip(NAMES, spread.T, strict=True)}
+    if loose := [name for name in ("alpha", "beta") if intervals[name][1] > 4 * intervals[name][0]]:
+        console.warn(f"these points say little about {' and '.join(loose)}. Cover a wider range, with more runs.")
     error = float(np.sqrt(np.mean((np.log(_loss(values, *points.T[:2])) - logs[:, 2]) ** 2)))
     E, A, B, alpha, beta = values
     law = ScalingLaw(E, A, B, alpha, beta, intervals, error, None, points, spread)

@@ -85,7 +85,7 @@ def test_points_that_cannot_fix_the_law_get_a_message(given, message):
         b"loss,parameters,tokens\n2.5,1500000,3e9\n",
         b"x,Model Size,Training FLOP,loss\r\n\xe9,1.5e6,2.7E+16,2.5\r\n,,,\r\n",
         b'My runs\n\nTokens, Parameters, Loss\n3B, "1,500,000", 2.5',
-        "\ufeffloss;parameters;tokens\n2,5;1.500.000;3,0e9\n".encode(),
+        "\ufeffloss;parameters;tokens\n2,5;1.500.000;3.000e9\n".encode(),
         "loss\tmodel_size\tflops\n2,500\t1\u202f500\u202f000\t2,7e16\n".encode("utf-16"),
     ],
 )
@@ -102,6 +102,8 @@ def test_a_table_reads_the_same_however_it_was_saved(tmp_path, content):
         ("loss,parameters,tokens", "only 0 distinct"),
         ("loss,parameters,tokens,Loss\n1,2,3,4", "more than one column for loss"),
         ("loss,parameters,tokens\n2.5,1,000,5", "line 2 has more cells"),
+        ("loss,parameters,tokens\n2,10,5\n3,20,6\n5,30,11", "line 4 is the total"),
+        ('loss,parameters,tokens\n2.5,"1,500M",9', "line 2: parameters"),
         ("loss;parameters;tokens\n2,5;1.5;9", "line 2: parameters is '1.5'"),
         *((f"loss,parameters,tokens\n2,3,4\n{bad},3,4", "line 3: loss") for bad in ("", "nan", "inf", "-1", "0", "x")),
     ],
