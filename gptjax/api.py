@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from gptjax.research.report import Report
     from gptjax.research.scaling import ScalingLaw
     from gptjax.research.sweep import SweepRun
+    from gptjax.training.loop import OnLog
     from gptjax.training.outcome import TrainResult
 
 
@@ -48,16 +49,17 @@ def size_model(config: Any, parameters: int | str) -> tuple[dict[str, Any], int]
     return propose(build(Config, config), parse_count(parameters))
 
 
-def train(config: Any, workdir: PathLike, *, profile: bool = False) -> TrainResult:
+def train(config: Any, workdir: PathLike, *, profile: bool = False, on_log: OnLog | None = None) -> TrainResult:
     """Trains in `workdir`, or resumes if it holds this run. `profile` traces a few steps for TensorBoard.
 
+    `on_log` is called with each line of metrics.jsonl once it is written, on the first host, while training waits.
     After SIGTERM or Ctrl-C it saves and raises `Interrupted`; when the loss is not finite, `Diverged`.
     """
     from gptjax.storage.workdir import Workdir
     from gptjax.training.run import run
 
     with reaching(workdir):
-        return run(build(Config, config), Workdir(workdir), profile)
+        return run(build(Config, config), Workdir(workdir), profile, on_log=on_log)
 
 
 def sweep(

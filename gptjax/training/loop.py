@@ -20,6 +20,7 @@ from gptjax.training.step import State
 from gptjax.training.tracking import tracker
 from gptjax.training.trainer import Trainer
 
+OnLog = Callable[[dict[str, Any]], object]
 PROFILED_STEPS = 3  # After the first, which is slower than the rest.
 
 
@@ -36,7 +37,7 @@ class Loop:
         self.final_windows = windows(max_tokens=train.final_eval_tokens)
         self.last_step = min(train.stop_after or train.steps, train.steps)
 
-    def run(self, state: State, check_claim: Callable[[], None], profile: bool) -> TrainResult:
+    def run(self, state: State, check_claim: Callable[[], None], profile: bool, on_log: OnLog | None) -> TrainResult:
         trainer, train, checkpoints = self.trainer, self.config.train, self.workdir.checkpoints
         start = int(state.step)
         best = hosts.on_first(lambda: (step := checkpoints.best()) and checkpoints.notes(step)["score"]) or math.inf
@@ -78,6 +79,8 @@ class Loop:
                 if logged and log and track:
                     log.write(line := metrics | self._speed(pace.since_last_asked()))
                     track(line)
+                    if on_log:
+                        on_log(line)
                 status = _status(metrics, train.steps, pace, self.last_step - step)
                 progress.update(step, status, keep=step == start + 1 or score is not None)
 

@@ -22,7 +22,7 @@ from gptjax.storage.workdir import Workdir
 from gptjax.training import resume
 from gptjax.training.briefing import brief
 from gptjax.training.layout import Devices, Layouts
-from gptjax.training.loop import Loop
+from gptjax.training.loop import Loop, OnLog
 from gptjax.training.outcome import Diverged, TrainResult
 from gptjax.training.provenance import package_code
 from gptjax.training.tracking import require_wandb
@@ -32,7 +32,9 @@ if TYPE_CHECKING:
     from gptjax.storage.models import StoredModel
 
 
-def run(config: Config, workdir: Workdir, profile: bool = False, prepared: str | None = None) -> TrainResult:
+def run(
+    config: Config, workdir: Workdir, profile: bool = False, prepared: str | None = None, on_log: OnLog | None = None
+) -> TrainResult:
     """`prepared` is where the config's data lies, if the caller has seen to that."""
     hosts.connect()
     require_wandb(config)
@@ -84,7 +86,7 @@ def run(config: Config, workdir: Workdir, profile: bool = False, prepared: str |
             state = trainer.initial_state(source.read_params(trainer.shardings.params) if source else None)
         hosts.on_first(lambda: _write_run(trainer, corpus, workdir, int(state.step)))
         try:
-            return loop.run(state, lambda: checks[0](), profile)
+            return loop.run(state, lambda: checks[0](), profile, on_log)
         except Diverged as error:
             if hosts.is_first():  # Else a report would take it for a run in progress.
                 workdir.write(config, None, workdir.read_record() | {"diverged": error.finding})
