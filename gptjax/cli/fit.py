@@ -2,6 +2,7 @@
 
 import argparse
 from pathlib import PurePath
+from typing import Any
 
 import gptjax
 from gptjax import console
@@ -31,11 +32,16 @@ def run(args: argparse.Namespace) -> None:
     options = {key: getattr(args, key) for key in ("budget", "drop_highest", "best_only", "resamples")}
     law = gptjax.fit_scaling_law(args.runs, **options)
     runs = as_path(args.runs)
-    plot = as_path(args.plot or (runs / "fit.png" if runs.is_dir() else f"{PurePath(args.runs).stem}-fit.png"))
-    law.plot(plot)
+    plot: Any = as_path(args.plot or (runs / "fit.png" if runs.is_dir() else f"{PurePath(args.runs).stem}-fit.png"))
+    try:
+        law.plot(plot)
+    except OSError as error:  # The fit is still worth having.
+        console.warn(f"cannot write {plot} ({error.strerror}). Name another place with --plot.")
+        plot = None
     if args.json:
         fields = {name: getattr(law, name) for name in (*NAMES, "intervals", "error", "budget")}
-        print_json(fields | {"points": len(law.points), "plot": str(plot)})
+        print_json(fields | {"points": len(law.points), "plot": plot and str(plot)})
     else:
         print(law)
-        console.note(f"The plot is in {plot}.")
+        if plot:
+            console.note(f"The plot is in {plot}.")

@@ -3,6 +3,7 @@
 import argparse
 import dataclasses
 import json
+import shlex
 
 import gptjax
 from gptjax import console
@@ -78,5 +79,5 @@ def run(args: argparse.Namespace) -> int:
         ]
         print_table(["index", *keys, "status", "val_loss", "val_bpb"], rows)
         if not args.dry_run:
-            console.note(f"To compare them: gptjax report --workdir={args.workdir}")
+            console.note(f"To compare them: gptjax report --workdir={shlex.quote(args.workdir)}")
     return int(not args.dry_run and any(each.status == "failed" for each in runs))

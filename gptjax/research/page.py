@@ -48,6 +48,7 @@ def render(
     parts.append(_tag("p", legend))
 
     bands = "Bands and bars are one standard error over seeds. Time counts the training steps only."
+    bands += " The last validation may cover more text than the others."
     if len(groups) > len(plots.COLOURS):
         bands += f" Curves show the best {len(plots.COLOURS)} groups."
     if any(run.metrics for group in groups for run in group.runs):
@@ -85,7 +86,7 @@ def _tag(name: str, text: str, kind: str = "") -> str:
 
 
 def _table(header: Sequence[str], rows: Sequence[Sequence[str]], best: int | None = None) -> str:
-    lines = ["<tr>" + "".join(_tag("th", name) for name in header)]
+    lines = ["<tr>" + "".join(_tag("th", name).replace(".", ".<wbr>") for name in header)]
     for index, row in enumerate(rows):
         cells = "".join(_tag("td", cell, "short" if len(cell) < 50 else "") for cell in row)
         lines.append(('<tr class="best">' if index == best else "<tr>") + cells)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import collections
 import io
 import math
+import re
 import textwrap
 import warnings
 from collections.abc import Callable
@@ -112,7 +113,7 @@ def _draw_curves(axes: Any, comparison: Comparison, metric: str, against: str) -
         x, mean, error = _curve(group, metric, against)
         if len(x):
             (line,) = axes.plot(x, mean, color=colour, linewidth=1.4, marker="o" if len(x) < 15 else "", markersize=3)
-            axes.fill_between(x, mean - error, mean + error, color=colour, alpha=0.22, linewidth=0)
+            axes.fill_between(x, mean - error, mean + error, color=colour, alpha=0.22, linewidth=2 * (len(x) == 1))
             lines[_name(group.overrides)] = line
             late += list((mean + error)[x >= x[-1] / 10])
             ends.append(x[-1])
@@ -231,7 +232,7 @@ def _label_ticks(axis: Any, form: Callable[[float], str]) -> None:
         axis.set_major_locator(ticker.LogLocator(subs=(1, 2, 5)))
     elif axis.get_scale() != "log":
         axis.set_major_locator(ticker.MaxNLocator(5))
-    axis.set_major_formatter(lambda value, _: form(value).replace("e+", "e"))
+    axis.set_major_formatter(lambda value, _: re.sub(r"e\+0?", "e", form(value)))
     axis.set_minor_formatter(ticker.NullFormatter())
 
 

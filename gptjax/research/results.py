@@ -112,4 +112,5 @@ def shown(value: Any) -> str:
 
 def label(overrides: dict[str, Any], short: bool = False) -> str:
     """`key=value` pairs; if `short`, without the keys' sections."""
-    return " ".join(f"{key.rpartition('.')[2] if short else key}={shown(value)}" for key, value in overrides.items())
+    names = (key.removesuffix(".name").rpartition(".")[2] if short else key for key in overrides)
+    return " ".join(f"{name}={shown(value)}" for name, value in zip(names, overrides.values(), strict=True))
