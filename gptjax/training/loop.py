@@ -53,22 +53,35 @@ class Loop:
             batches = self.loader.batches(start + 1, trainer.local_rows(train.batch_size))
             stack.callback(batches.close)
             batch = trainer.put(next(batches))
-            pace, saved_at = Pace(self.config.tokens_per_step), time.monotonic()
+            pace, saved_at, unread = Pace(self.config.tokens_per_step), time.monotonic(), None
+
+            def stop_or_save() -> list[int]:
+                overdue = 0 < train.checkpoint_minutes * 60 <= time.monotonic() - saved_at
+                return hosts.highest(received_signal(), overdue)
 
             for step in range(start + 1, self.last_step + 1):
                 if profile and step == min(start + 2, self.last_step):
                     tracing.enter_context(jax.profiler.trace(str(self.workdir.path / "tensorboard")))
-                began = time.monotonic()
+                if checkpoints.saving:
+                    checkpoints.wait(block=False)
+                    runtime.release_memory()
+                if not unread:
+                    pace.start()
                 state, on_device = take_step(state, batch)
                 batch = trainer.put(next(batches))  # While the devices work.
-                metrics: dict[str, Any] = {"step": step}
-                metrics |= {name: float(on_device[name]) for name in ("loss", "learning_rate", "grad_norm")}
-                pace.add(time.monotonic() - began)
+                if unread:  # A step late, so that the devices always have the next one queued.
+                    earlier, unread = self._read(step - 1, unread), None
+                    pace.lap()
+                    progress.update(step - 1, _status(earlier, train.steps, pace, self.last_step - step + 1))
+                if self._routine(step, start) and not any(stop_or_save()):
+                    unread = on_device
+                    continue
+                metrics = self._read(step, on_device)
+                pace.lap()
                 if step == start + 1 + PROFILED_STEPS:
                     tracing.close()
 
                 final, score = step == train.steps, None
-                self._require_finite(metrics)
                 if final or _due(step, train.eval_every):
                     metrics |= self._validate(state, self.windows)
                     score = metrics["val_loss"]  # Checkpoints are ranked on the same windows throughout.
@@ -84,8 +97,7 @@ class Loop:
                 status = _status(metrics, train.steps, pace, self.last_step - step)
                 progress.update(step, status, keep=step == start + 1 or score is not None)
 
-                overdue = 0 < train.checkpoint_minutes * 60 <= time.monotonic() - saved_at
-                signal_number, save = hosts.highest(received_signal(), overdue)
+                signal_number, save = stop_or_save()
                 if train.keep_best and score is not None and score < best:
                     best, save = score, True
                 if step == self.last_step and score is None and not signal_number:
@@ -96,9 +108,6 @@ class Loop:
                     notes = {name: metrics.get(name) for name in ("loss", "val_loss", "val_bpb")} | {"score": score}
                     checkpoints.save(step, state, notes, train.keep_checkpoints, train.keep_best)
                     saved_at = time.monotonic()
-                if checkpoints.saving:
-                    checkpoints.wait(block=False)
-                    runtime.release_memory()
                 if signal_number:
                     break
 
@@ -112,6 +121,18 @@ class Loop:
         notes = self.workdir.checkpoints.notes(step)
         status = "finished" if step >= self.config.train.steps else "paused"
         return TrainResult(step, notes["loss"], notes["val_loss"], notes["val_bpb"], str(self.workdir.path), status)
+
+    def _routine(self, step: int, start: int) -> bool:
+        """Whether nothing is due at this step. The first few are timed, and perhaps profiled, one by one."""
+        train = self.config.train
+        due = any(_due(step, every) for every in (train.log_every, train.eval_every, train.checkpoint_every))
+        return start + 1 + PROFILED_STEPS < step < self.last_step and not due
+
+    def _read(self, step: int, on_device: dict[str, jax.Array]) -> dict[str, Any]:
+        """Waits for the step."""
+        metrics = {"step": step} | {name: float(on_device[name]) for name in ("loss", "learning_rate", "grad_norm")}
+        self._require_finite(metrics)
+        return metrics
 
     def _log(self, start: int, check_claim: Callable[[], None]) -> contextlib.AbstractContextManager:
         return MetricsLog(self.workdir, start, check_claim) if hosts.is_first() else contextlib.nullcontext()
@@ -143,9 +164,15 @@ class Pace:
 
     def __init__(self, tokens_per_step: int) -> None:
         self._tokens_per_step, self._steps, self._seconds, self._count = tokens_per_step, 0, 0.0, 0
-        self.step_seconds = 0.0
+        self.step_seconds = self._began = 0.0
 
-    def add(self, seconds: float) -> None:
+    def start(self) -> None:
+        self._began = time.monotonic()
+
+    def lap(self) -> None:
+        """Ends a step, and starts the next."""
+        seconds = time.monotonic() - self._began
+        self._began += seconds
         self._steps, self._seconds, self._count = self._steps + 1, self._seconds + seconds, self._count + 1
         # A running mean of about 20 steps, which forgets the slow first step at once.
         self.step_seconds += (seconds - self.step_seconds) / min(max(self._count - 1, 1), 20)

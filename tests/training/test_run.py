@@ -147,3 +147,35 @@ def test_profile_writes_a_trace(run_file, tmp_path):
     gptjax.train(gptjax.load_config(run_file, {"train.stop_after": 5}), tmp_path, profile=True)
     (trace,) = tmp_path.rglob("*.xplane.pb")
     assert b"train_step" in trace.read_bytes()
+
+
+def test_steps_between_logs_are_the_same_steps(train, unbroken, tmp_path):
+    train(tmp_path, train__log_every=7)
+    assert metrics(tmp_path) == [line for line in metrics(unbroken) if line["step"] in (1, 7, 10, 14, 20)]
+
+
+def test_a_signal_between_logs_saves_at_once(train, unbroken, tmp_path, monkeypatch):
+    read = Loop._read
+
+    def read_and_signal(loop, step, on_device):
+        if step == 6:  # Step 7 is then under way.
+            os.kill(os.getpid(), signal.SIGTERM)
+        return read(loop, step, on_device)
+
+    with monkeypatch.context() as patch, pytest.raises(gptjax.Interrupted) as raised:
+        patch.setattr(Loop, "_read", read_and_signal)
+        train(tmp_path, train__log_every=100)
+    assert (raised.value.result.step, raised.value.result.loss) == (7, metrics(unbroken)[6]["loss"])
+    train(tmp_path, train__log_every=100)
+    assert metrics(tmp_path)[-1] == metrics(unbroken)[-1]
+
+
+def test_a_nan_between_logs_is_named_by_its_step(train, tmp_path, monkeypatch):
+    put, steps = gptjax.Trainer.put, iter(range(1, 99))
+
+    def poisoned(trainer, batch):
+        return put(trainer, batch._replace(weights_BT=batch.weights_BT * (np.nan if next(steps) == 7 else 1)))
+
+    monkeypatch.setattr(gptjax.Trainer, "put", poisoned)
+    with pytest.raises(gptjax.Diverged, match="loss is nan at step 7"):
+        train(tmp_path, train__log_every=100)
