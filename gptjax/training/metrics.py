@@ -68,15 +68,14 @@ class MetricsLog:
 
 
 def _summary_writer() -> Any:
-    """tensorboardX imports PyTorch wherever that is installed, which takes seconds. So it is told that it isn't."""
-    hidden = "torch" not in sys.modules
-    if hidden:
-        sys.modules["torch"] = None  # type: ignore[assignment]
+    """tensorboardX imports these wherever they are installed, which takes seconds. So it is told that they aren't."""
+    hidden = [name for name in ("torch", "boto3", "google.cloud.storage") if name not in sys.modules]
+    sys.modules.update(dict.fromkeys(hidden))  # type: ignore[arg-type]
     try:
         from tensorboardX import SummaryWriter
     finally:
-        if hidden:
-            del sys.modules["torch"]
+        for name in hidden:
+            del sys.modules[name]
     return SummaryWriter
 
 
