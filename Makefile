@@ -15,7 +15,7 @@ USABLE = import sys, ensurepip; sys.exit(sys.version_info < (3, 11))
 PYTHON ?= $(shell for name in python3 python3.13 python3.12 python3.11 python3.14 python; do \
 	$$name -c '$(USABLE)' 2>/dev/null && echo $$name && break; done)
 
-.PHONY: run test test-slow test-all test-oldest test-newest lint bench check-tpu check-wheel check-colab constraints
+.PHONY: run test test-slow test-all test-oldest test-newest lint bench check-gpu check-tpu check-wheel check-colab constraints
 
 run: $(VENV)/has-base  ## Train the tiny model and print samples.
 	$(BIN)/python -m gptjax.main --config=configs/tiny.py
@@ -42,6 +42,9 @@ lint: $(VENV)/has-lint
 bench: $(VENV)/has-reference  ## Training and decoding speed, beside PyTorch and CTranslate2.
 	$(BIN)/python experiments/benchmarks/train_step.py
 	$(BIN)/python experiments/benchmarks/decode.py
+
+check-gpu: $(VENV)/has-reference  ## Check a GPU, and time it beside PyTorch. It needs the `cuda` extra there.
+	$(BIN)/python experiments/check_gpu.py
 
 check-tpu: $(VENV)-tpu/has-tpu  ## Compile the train step for TPUs, without one.
 	$(<D)/bin/python experiments/check_tpu.py
