@@ -1,8 +1,5 @@
 """BERT's objective and two-way attention (Devlin et al., 2019), added to gptjax from outside.
 
-    gptjax --import=experiments/masked_words/extension.py --config=experiments/masked_words/config.py \
-        --config.data.source=novel.txt --workdir=runs/novel
-
 The blank is the vocabulary's last token. With the `word` tokenizer that is the end of a document, or `<unk>` if the
 text is a single one; either way it is no word, and is never a target.
 """
@@ -49,7 +46,8 @@ class MaskedWords(gptjax.Objective):
             return jnp.where(chosen_T, shown_T, tokens_T), chosen_T
 
         inputs_BT, chosen_BT = jax.vmap(hide)(batch.inputs_BT, keys_B)
-        return gptjax.Batch(inputs_BT, batch.inputs_BT, chosen_BT.astype(jnp.float32), batch.segments_BT)
+        # The batch's own weights are 0 where validation pads it.
+        return gptjax.Batch(inputs_BT, batch.inputs_BT, chosen_BT * batch.weights_BT, batch.segments_BT)
 
     def loss(self, x_BTD: jax.Array, head: Any, batch: gptjax.Batch) -> jax.Array:
         """The usual loss, with logits for the N chosen tokens alone. In a small model they are most of the work."""

@@ -56,6 +56,13 @@ def test_the_loss_is_that_of_the_chosen_tokens(extension):
     assert jax.jit(objective.loss)(x, Head(table), batch) == pytest.approx((losses * batch.weights_BT).sum(), rel=1e-5)
 
 
+def test_padding_is_never_a_target(extension):
+    objective, batch, _ = examples(extension, 2)
+    batch.weights_BT[1] = 0
+    weights = jax.jit(objective.examples)(batch, jax.random.split(jax.random.key(0))).weights_BT
+    assert weights[0].any() and not weights[1].any()
+
+
 def test_a_rate_that_hides_nothing_is_refused(extension):
     with pytest.raises(gptjax.Error, match="between 0 and 1"):
         examples(extension, 1, **{"train.mask_rate": 0})
