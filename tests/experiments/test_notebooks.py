@@ -1,0 +1,107 @@
+"""Executes the notebooks in a real kernel, in a small form, and then their cells again."""
+
+import json
+import re
+import shutil
+from pathlib import Path
+
+import pytest
+from runs import metrics
+
+import gptjax
+from gptjax.data.hub import download_file
+
+NOTEBOOKS = Path(__file__).parents[2] / "experiments" / "notebooks"
+
+
+def code_cells(name):
+    cells = json.loads((NOTEBOOKS / f"{name}.ipynb").read_text())["cells"]
+    return [cell | {"source": "".join(cell["source"])} for cell in cells if cell["cell_type"] == "code"]
+
+
+@pytest.mark.parametrize("name", ["train", "finetune"])
+def test_a_notebook_has_no_outputs_and_uses_the_public_api(name):
+    cells = code_cells(name)
+    source = "\n".join(cell["source"] for cell in cells)
+    assert not any(cell["outputs"] for cell in cells)
+    assert "from gptjax" not in source
+    assert set(re.findall(r"\bgptjax\.(\w+)", source)) <= set(gptjax.__all__)
+    assert cells[0]["source"] == code_cells("train")[0]["source"], "`make check-colab` tries only that install cell"
+
+
+def filled_in(name, **form):
+    sources = [cell["source"] for cell in code_cells(name)]
+    for key, value in form.items():
+        field = re.compile(rf"(?m)^{key} = .*# @param.*")
+        (index,) = (index for index, source in enumerate(sources) if field.search(source))
+        sources[index] = sources[index].replace(field.search(sources[index])[0], f"{key} = {value!r}")
+    return sources
+
+
+def execute(sources, folder):
+    """Returns each cell's outputs."""
+    nbclient, nbformat = pytest.importorskip("nbclient"), pytest.importorskip("nbformat")
+    notebook = nbformat.v4.new_notebook(cells=list(map(nbformat.v4.new_code_cell, sources)))
+    nbclient.NotebookClient(notebook, timeout=900, kernel_name="python3").execute(cwd=folder)
+    return [cell.outputs for cell in notebook.cells]
+
+
+def printed(outputs):
+    return "".join(output.get("text", "") for output in outputs)
+
+
+@pytest.mark.slow
+def test_training_survives_the_stop_button_and_every_cell_runs_again(tmp_path, data_file):
+    (tmp_path / "my text.txt").write_text(data_file("tiny_shakespeare.txt").read_text()[:60_000])
+    *setup, train, sample = filled_in("train", TEXT="my text.txt", MINUTES=0.02)
+    press_stop = """
+import signal
+real_train, drawn = gptjax.train, []
+def stopped_train(config, workdir, on_log):
+    def watch(line):
+        on_log(line)
+        drawn.append(line["step"])
+        if len(drawn) == 5:
+            signal.raise_signal(signal.SIGINT)
+    return real_train(config, workdir, on_log=watch)
+gptjax.train = stopped_train
+"""
+    cells = [*setup, press_stop, train, train, sample, *setup, train, sample, "print(drawn)"]
+    outputs = execute(cells, tmp_path)
+    stopped, resumed, again = (output for cell, output in zip(cells, outputs, strict=True) if cell == train)
+    assert "Run this cell again" in printed(stopped)
+    assert "Resuming" in printed(resumed)
+    assert "already finished" in printed(again)
+    assert all(any("image/png" in output.get("data", {}) for output in cell) for cell in (stopped, resumed, again))
+    assert printed(outputs[-2]).count("--- sample ---") == 2
+
+    (workdir,) = (tmp_path / "runs").iterdir()
+    lines = metrics(workdir)
+    assert json.loads(printed(outputs[-1])) == [line["step"] for line in lines]
+    assert lines[-1]["val_loss"] < lines[0]["loss"] - 1
+    assert len(list(workdir.glob("checkpoints/*"))) <= 2
+
+
+@pytest.mark.slow
+def test_fine_tuning_gpt2_lowers_its_loss_and_the_cells_run_again(tmp_path, data_file):
+    try:
+        download_file("openai-community/gpt2", "model.safetensors")
+    except gptjax.Error as error:
+        pytest.skip(str(error))
+    small = {"train.steps": 3, "train.sequence_length": 64, "train.eval_tokens": 256, "train.final_eval_tokens": 256}
+    small |= {"optimizer.warmup_steps": 1, "optimizer.learning_rate": 5e-5}
+    (tmp_path / "a.txt").write_text(data_file("tiny_shakespeare.txt").read_text()[:100_000])
+    cells = filled_in("finetune", TEXT="a.txt", OVERRIDES=small)
+    train = next(cell for cell in cells if "gptjax.train(" in cell)
+    try:
+        text = "".join(map(printed, execute([*cells, *cells[:3], train, cells[-1]], tmp_path)))
+        before, tuned, int8 = map(float, re.findall(r": loss ([\d.]+) on the held-out", text))
+        assert tuned < before - 0.05
+        assert int8 == pytest.approx(tuned, abs=0.05)
+        assert "already finished" in text
+        for kind, quantization in (("int8", "int8"), ("hf", None)):
+            (export,) = tmp_path.glob(f"runs/*-{kind}")
+            lm = gptjax.load(export)
+            assert (lm.parameters, lm.quantization) == (124_439_808, quantization)
+    finally:
+        shutil.rmtree(tmp_path / "runs", ignore_errors=True)  # Gigabytes, which pytest would keep.
