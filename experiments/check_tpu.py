@@ -10,6 +10,7 @@ import sys
 import time
 
 import gptjax
+from gptjax.training.memory import compiled_memory
 
 GIB = 2**30
 MEMORY = {"v4": 32 * GIB, "v5e": 16 * GIB, "v5p": 96 * GIB, "v6e": 32 * GIB}
@@ -52,9 +53,8 @@ def check(model, hardware, overrides):
     plan = gptjax.plan(config, hardware)
     config.model.vocab_size = plan.vocab_size
     trainer = gptjax.Trainer(config, gptjax.tpu_devices(hardware), segmented=config.data.document_masks)
-    memory = trainer.step.memory_analysis()
-    state = memory.alias_size_in_bytes  # It is donated, so it is what the outputs share with the arguments.
-    total = memory.argument_size_in_bytes + memory.output_size_in_bytes - state + memory.temp_size_in_bytes
+    total = compiled_memory(trainer.step)
+    state = trainer.step.memory_analysis().alias_size_in_bytes  # It is donated, so the outputs share it.
 
     # Weights and two moments, in float32. An odd vocabulary does not divide over the tensor axis.
     whole = plan.breakdown["token_embedding"] * (plan.vocab_size % 2)

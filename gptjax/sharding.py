@@ -9,6 +9,7 @@ import numpy as np
 from jax.sharding import AxisType, Mesh, PartitionSpec
 
 from gptjax.config import Config, MeshConfig
+from gptjax.config.model import divisors
 from gptjax.errors import Error
 
 MESH_AXES = ("data", "fsdp", "tensor")
@@ -97,11 +98,7 @@ def make_mesh(shape: tuple[int, int, int], devices: Sequence[Any]) -> Mesh:
 
 
 def _all_meshes(devices: int) -> list[tuple[int, int, int]]:
-    return [(devices // (f * t), f, t) for t in _divisors(devices) for f in _divisors(devices // t)]
-
-
-def _divisors(number: int) -> list[int]:
-    return [n for n in range(1, number + 1) if number % n == 0]
+    return [(devices // (f * t), f, t) for t in divisors(devices) for f in divisors(devices // t)]
 
 
 def _matches(wanted: MeshConfig, shape: tuple[int, int, int]) -> bool:

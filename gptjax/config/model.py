@@ -128,7 +128,12 @@ class ModelConfig(Extensible):
         return self.vocab_size
 
 
+def divisors(number: int, most: int | None = None) -> list[int]:
+    """The counts of equal parts into which `number` splits, from 1 up to `most`."""
+    return [n for n in range(1, min(number, most or number) + 1) if number % n == 0]
+
+
 def _require_divisor(key: str, value: int, of_key: str, of_value: int) -> None:
     if of_value % value:
-        fitting = ", ".join(str(n) for n in range(1, min(of_value, 128) + 1) if of_value % n == 0)
+        fitting = ", ".join(map(str, divisors(of_value, 128)))
         raise Error(f"model.{key}={value} does not divide model.{of_key}={of_value}. Use one of: {fitting}.")

@@ -104,20 +104,17 @@ def as_dict(section: Any) -> dict[str, Any]:
     return values | dict(extra)
 
 
-def flatten(config: Config) -> dict[str, Any]:
-    """Every setting by its dotted key."""
+def flatten(config: Config | dict[str, Any]) -> dict[str, Any]:
+    """Every setting by its dotted key, of a config or of its nested plain form."""
     flat: dict[str, Any] = {}
-    for name, value in as_dict(config).items():
+    for name, value in (config if isinstance(config, dict) else as_dict(config)).items():
         flat |= {f"{name}.{k}": v for k, v in value.items()} if isinstance(value, dict) else {name: value}
     return flat
 
 
 def key_types() -> dict[str, Any]:
-    kinds: dict[str, Any] = {}
-    for name, kind in typing.get_type_hints(Config).items():
-        inner = _key_types(kind, name) if dataclasses.is_dataclass(kind) else None
-        kinds |= {f"{name}.{k}": v for k, v in inner.items()} if inner else {name: kind}
-    return kinds
+    top = typing.get_type_hints(Config).items()
+    return flatten({name: _key_types(kind, name) if dataclasses.is_dataclass(kind) else kind for name, kind in top})
 
 
 def _key_types(section: Any, name: str) -> dict[str, Any]:

@@ -92,7 +92,7 @@ def _open(folder: epath.Path, data: DataConfig, tokenizer: Tokenizer | None) -> 
         for reason, found in about["skipped"].items():
             known = skipped.get(reason, {"count": 0, "examples": []})
             skipped[reason] = {key: known[key] + found[key] for key in known}
-    remote = [shard for train, val in splits for shard in train + val if "://" in shard.path]
+    remote = [shard for train, val in splits for shard in train + val if is_remote(shard.path)]
     fill = ShardCache(int(data.cache_gb * 1e9), remote).fill if remote else None
     sources = tuple(Tokens(train, fill) for train, _ in splits)
     # Sources may share one validation source.

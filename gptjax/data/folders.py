@@ -66,7 +66,7 @@ def needs_copy(corpus: Corpus, out: epath.Path) -> bool:
     """
     if is_remote(corpus.path) or is_remote(out):
         return not is_remote(corpus.path)
-    size = sum(shard.tokens * shard.dtype.itemsize for tokens in corpus.sources for shard in tokens.shards)
+    size = sum(shard.bytes for tokens in corpus.sources for shard in tokens.shards)
     return _device(out) != _device(as_path(corpus.path)) and size <= _CHEAP_COPY_BYTES
 
 

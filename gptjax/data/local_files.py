@@ -8,6 +8,7 @@ from functools import partial
 from pathlib import Path
 from typing import BinaryIO
 
+from gptjax.data.corpus import PREPARATION
 from gptjax.data.file import File, is_hidden
 from gptjax.errors import did_you_mean, require
 from gptjax.files import as_path
@@ -46,7 +47,7 @@ def _visit(path: Path, seen: set[Path]) -> Iterator[tuple[Path, str | None]]:
         yield path, "hidden"
     elif not path.is_dir():
         yield path, None if path.is_file() else "not data"
-    elif not (path / "preparation.json").exists():  # The output may lie inside the source.
+    elif not (path / PREPARATION).exists():  # The output may lie inside the source.
         yield from _walk(path, seen)
 
 

@@ -1,6 +1,5 @@
 """Joins parts into shards of one size, so that the result depends on the documents and on nothing else."""
 
-import hashlib
 import math
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -10,7 +9,7 @@ from etils import epath
 
 from gptjax.console import Progress
 from gptjax.data.parts import EXAMPLES, FATES, TRAIN, VAL, Parts
-from gptjax.data.shards import shard_name
+from gptjax.data.shards import shard_digest, shard_name
 from gptjax.files import write_atomic
 
 SHARD_TOKENS = 1 << 25
@@ -87,7 +86,7 @@ def _write(
                 write_atomic(path, content)
         except FileNotFoundError:  # Another process has just written this shard, and discarded its parts.
             content = path.read_bytes()
-        digests.append(hashlib.sha256(content).hexdigest()[:32])
+        digests.append(shard_digest(content))
         del content
         while discard and discarded < covering[-1]:
             discard(names[discarded])

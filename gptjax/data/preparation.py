@@ -5,7 +5,6 @@ import itertools
 import math
 import re
 from collections.abc import Iterator
-from typing import Any
 
 from etils import epath
 
@@ -144,7 +143,7 @@ def _key(data: DataConfig, sources: list[list[File]], tokenizer: Tokenizer | Non
 
 def _probe(files: list[File], source: str, data: DataConfig) -> None:
     """Reads the start of the files, so that no text, or a wrong column or encoding, shows before any long work."""
-    local = [file for file in files if "://" not in file.path and file.format and not file.records]
+    local = [file for file in files if not is_remote(file.path) and file.format and not file.records]
     for file in local[:: len(local) // _PROBED_FILES + 1]:
         next(passages(Reader(file, data)), None)
     skipped = set()
@@ -242,11 +241,10 @@ def _announce(corpus: Corpus) -> Corpus:
 
 
 def _report(corpus: Corpus, data: DataConfig) -> Corpus:
-    summary: dict[str, Any] = corpus.summary()
     note(
         f"Prepared {corpus.documents:,} document{'s' * (corpus.documents != 1)} ({corpus.bytes:,} bytes) in "
         f"{corpus.path}:\n  {corpus.train_tokens:,} training and {corpus.val_tokens:,} validation tokens, "
-        f"{summary['bytes_per_token']:.2f} bytes per token, vocabulary of {corpus.vocab_size:,}."
+        f"{corpus.summary()['bytes_per_token']:.2f} bytes per token, vocabulary of {corpus.vocab_size:,}."
     )
     if corpus.train_tokens == data.max_tokens:
         limit = "data.fit_to_run" if data.fit_to_run else "data.max_tokens"

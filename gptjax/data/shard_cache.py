@@ -1,7 +1,6 @@
 """Reads shards that lie in a bucket, through copies on this host's disk."""
 
 import collections
-import hashlib
 import os
 import shutil
 import threading
@@ -11,7 +10,7 @@ import numpy as np
 
 from gptjax.console import warn
 from gptjax.data.bucket import filesystem, reaching
-from gptjax.data.shards import Shard, mapped
+from gptjax.data.shards import Shard, mapped, shard_digest
 from gptjax.files import cache_dir, write_atomic
 
 _CONCURRENT_READS = 96
@@ -75,19 +74,19 @@ class ShardCache:
             try:
                 self._copy(shard)
             except Exception as error:  # Training can go on without the copy.
-                warn(f"Could not copy {shard.path} to this disk ({error}). Reading it from the bucket.")
+                warn(f"cannot copy {shard.path} to this disk ({error}). Reading it from the bucket.")
 
     def _copy(self, shard: Shard) -> None:
         import filelock
 
-        copy, size = self._copy_of(shard), shard.tokens * shard.dtype.itemsize
+        copy, size = self._copy_of(shard), shard.bytes
         self._folder.mkdir(parents=True, exist_ok=True)
         with filelock.FileLock(self._folder.with_suffix(".lock")):  # A host's processes share the budget.
             if copy.exists() and copy.stat().st_size == size:
                 copy.touch()
             elif self._make_room(size):
                 content = filesystem().cat_file(shard.path)
-                if hashlib.sha256(content).hexdigest()[:32] != shard.digest:
+                if shard_digest(content) != shard.digest:
                     raise ValueError("its checksum is wrong, so prepare the data again")
                 write_atomic(copy, content)
 

@@ -1,6 +1,7 @@
 """Shards, which are bare arrays of token ids, and reading windows from them."""
 
 import functools
+import hashlib
 import mmap
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -21,11 +22,19 @@ def shard_name(split: str, index: int) -> str:
     return f"{split}-{index:06d}.tokens"
 
 
+def shard_digest(content: bytes) -> str:
+    return hashlib.sha256(content).hexdigest()[:32]
+
+
 class Shard(NamedTuple):
     path: str
     tokens: int
     dtype: np.dtype
     digest: str
+
+    @property
+    def bytes(self) -> int:
+        return self.tokens * self.dtype.itemsize
 
 
 @functools.lru_cache(_OPEN_SHARDS)

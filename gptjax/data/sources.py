@@ -9,6 +9,7 @@ from gptjax.data.local_files import local_files
 from gptjax.data.named import NAMED_DATASETS, needs_network
 from gptjax.data.remote_files import bucket_files, http_files, hub_files
 from gptjax.errors import Error, require
+from gptjax.files import is_remote
 
 _SCHEMES = {"http": http_files, "https": http_files, "hf": hub_files, "gs": bucket_files}
 
@@ -22,7 +23,7 @@ def find_files(source: str, data: DataConfig) -> list[File]:
             from gptjax.data.tfds import tfds_files
 
             files = tfds_files(source, data)
-        elif "://" in source:
+        elif is_remote(source):
             scheme = source.partition("://")[0]
             require(scheme in _SCHEMES, f"Cannot read {source}. A URL starts with https://, gs:// or hf://.")
             files = _SCHEMES[scheme](source)
@@ -39,7 +40,7 @@ def is_on_disk(source: str) -> bool:
     """Whether its files can be listed without the network."""
     if source in NAMED_DATASETS:
         return not needs_network(source)
-    return "://" not in source and not source.startswith("tfds:")
+    return not is_remote(source) and not source.startswith("tfds:")
 
 
 def _set_aside(files: list[File]) -> list[File]:

@@ -17,6 +17,7 @@ from gptjax.data.passages import PASSAGE_CHARS, Passage, group_files, passages
 from gptjax.data.readers import Reader
 from gptjax.data.tokenizer import CharTokenizer, SentencePieceTokenizer, Tokenizer, WordTokenizer
 from gptjax.errors import Error, require
+from gptjax.files import is_remote
 
 _SNIPPET_CHARS = 2048
 _SAMPLED_GROUPS = 16
@@ -82,7 +83,7 @@ def _candidates(files: list[File], data: DataConfig) -> Iterator[Passage]:
     starts = itertools.accumulate((sum(file.size for file in group) for group in groups), initial=0)
     groups = [group for group, start in zip(groups, starts, strict=False) if start < reach]
     count = min(len(groups), _SAMPLED_GROUPS)
-    if "://" in files[0].path:
+    if is_remote(files[0].path):
         reach = min(reach, max(_SAMPLED_REMOTE_CHARS, data.sample_chars))
     for index in range(count):
         yield from _read(groups[index * len(groups) // count], data, max(reach, PASSAGE_CHARS) / count)
@@ -160,10 +161,7 @@ def _train_sentencepiece(sources: list[list[File]], validation: list[File], data
         if most := re.search(r"value <= (\d+)", str(error)):
             problem, fix = "needs more text than there is", f"Set data.vocab_size to at most {most[1]}"
         elif least := re.search(r"required_chars. \d+ vs (\d+)", str(error)):
-            problem, fix = (
-                "has no room for the text's characters",
-                f"Set data.vocab_size to at least {least[1]}",
-            )
+            problem, fix = "has no room for the text's characters", f"Set data.vocab_size to at least {least[1]}"
         raise Error(f"A {data.tokenizer} tokenizer of {data.vocab_size} tokens {problem}. {fix}.") from None
 
 

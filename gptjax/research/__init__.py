@@ -1,1 +1,1 @@
-"""Tools around training: planning, and checking a machine."""
+"""Tools around training: plans, sweeps, reports, scaling laws, and checking a machine."""

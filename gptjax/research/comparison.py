@@ -9,7 +9,8 @@ from pathlib import PurePath
 from typing import Any
 
 from gptjax.errors import Error, did_you_mean, require
-from gptjax.research.results import Run, label, shapes_learning, shown
+from gptjax.research.results import Run, label, shown
+from gptjax.training.resume import shapes_learning
 
 METRICS = ("val_loss", "val_bpb")
 DATA = "data"  # Stands beside the settings, for the fingerprint of the prepared data.

@@ -17,8 +17,10 @@ from gptjax.model import Cache, Params, WeightSpec, build_model, count_parameter
 from gptjax.model.flops import flops_per_token
 from gptjax.model.weights import head_spec
 from gptjax.research import compute
+from gptjax.storage.native import part_file
 from gptjax.storage.stored import QUANTIZERS, part_specs
 from gptjax.training.layout import Devices, Layouts
+from gptjax.training.memory import compiled_memory
 
 OPTIMAL_TOKENS_A_PARAMETER = 20  # Hoffmann et al., 2022
 ASSUMED_MFU = 0.4  # MaxText reports 35 to 65% of peak, and Levanter 35% at 345M parameters.
@@ -195,8 +197,7 @@ def _export_files(config: Config) -> dict[str, dict[str, int]]:
     rest, layer = (
         {kind: _bytes(part_specs(config.model, block), kind) for kind in ("float32", "int8")} for block in (False, True)
     )
-    layers = {f"layer_{number:03}.safetensors": layer for number in range(config.model.num_layers)}
-    return {"embeddings.safetensors": rest, **layers}
+    return {part_file(None): rest} | {part_file(number): layer for number in range(config.model.num_layers)}
 
 
 def _compile(config: Config, layout: Any, devices: list[Any], limit: int | None) -> dict[str, Any]:
@@ -205,11 +206,9 @@ def _compile(config: Config, layout: Any, devices: list[Any], limit: int | None)
     train = replace(config.train, microbatch_size=layout.microbatch_size, remat=layout.remat)
     trainer = Trainer(replace(config, train=train, mesh=MeshConfig(*layout.mesh)), devices, config.data.document_masks)
     try:
-        used: Any = trainer.step.memory_analysis()
+        total = compiled_memory(trainer.step)
     except jax.errors.JaxRuntimeError as error:
         if "RESOURCE_EXHAUSTED" not in str(error):
             raise
         return {"bytes": None, "fits": False, "error": str(error).split("\n")[0]}
-    # The state is donated, so the outputs share its memory with the arguments.
-    total = used.argument_size_in_bytes + used.output_size_in_bytes - used.alias_size_in_bytes + used.temp_size_in_bytes
     return {"bytes": total, "fits": limit is None or total <= limit, "error": None}

@@ -8,10 +8,10 @@ from typing import Any
 
 from etils import epath
 
+from gptjax.config import flatten
 from gptjax.errors import require
 from gptjax.files import PathLike, as_path, read_json
 from gptjax.storage.workdir import FORMAT_VERSION, is_workdir
-from gptjax.training.resume import MAY_CHANGE
 
 ENTRY = "sweep.json"  # What a sweep knows of a run, in that run's folder.
 BLOWN_UP = 2  # A run that ends at this many times the loss of guessing has diverged, even without a NaN.
@@ -42,11 +42,6 @@ class Run:
         return self.metrics[-1][metric] if self.status == "finished" else None
 
 
-def shapes_learning(key: str) -> bool:
-    """Whether the setting alone tells two runs apart. Data goes by its fingerprint, and so does the vocabulary."""
-    return not key.startswith((*MAY_CHANGE, "data.", "model.vocab_size"))
-
-
 def find_runs(folder: PathLike) -> list[Run]:
     """The run in `folder`, or those in the folders inside it."""
     path = as_path(folder)
@@ -68,7 +63,7 @@ def read_run(path: epath.Path) -> Run:
     entry = read_entry(path)
     if is_workdir(path):
         record = read_json(path / "run.json", FORMAT_VERSION)
-        settings = _flatten(read_json(path / "config.json", FORMAT_VERSION))
+        settings = flatten(read_json(path / "config.json", FORMAT_VERSION))
         del settings["format_version"]
     else:  # Its sweep has not come to it, or it failed before its first step.
         record, settings = {"data": entry["data"], "starts": []}, entry["settings"]
@@ -77,22 +72,13 @@ def read_run(path: epath.Path) -> Run:
     if metrics and metrics[-1]["step"] == settings["train.steps"]:
         status, loss = "finished", metrics[-1]["val_loss"]
         if loss > BLOWN_UP * max(metrics[0]["loss"], math.log(record["data"]["vocab_size"])):
-            status, message = (
-                "diverged",
-                f"The run diverged: its loss rose from {metrics[0]['loss']:.3g} to {loss:.3g}.",
-            )
+            status = "diverged"
+            message = f"The run diverged: its loss rose from {metrics[0]['loss']:.3g} to {loss:.3g}."
     elif record.get("diverged"):
         status, message = "diverged", record["diverged"]
     elif entry.get("status") == "failed":
         status, message = "failed", entry["message"]
     return Run(path, settings, entry.get("overrides", {}), status, message, record, metrics)
-
-
-def _flatten(values: dict[str, Any], prefix: str = "") -> dict[str, Any]:
-    flat: dict[str, Any] = {}
-    for key, value in values.items():
-        flat |= _flatten(value, f"{prefix}{key}.") if isinstance(value, dict) else {prefix + key: value}
-    return flat
 
 
 def _read_metrics(path: epath.Path) -> list[dict[str, Any]]:

@@ -17,8 +17,9 @@ from gptjax.data.corpus import MANIFEST, digest
 from gptjax.errors import Error, require
 from gptjax.files import PathLike, as_path, is_remote, write_json
 from gptjax.research import workers
-from gptjax.research.results import ENTRY, label, read_entry, read_run, shapes_learning
+from gptjax.research.results import ENTRY, label, read_entry, read_run
 from gptjax.storage.workdir import FORMAT_VERSION, is_workdir
+from gptjax.training.resume import shapes_learning
 from gptjax.training.run import with_shape
 from gptjax.training.tracking import require_wandb
 
@@ -128,7 +129,7 @@ def expand(
     variants: list[tuple[dict[str, Any], Config]] = []
     for index, (run, *point) in enumerate(itertools.product(runs or [{}], *axes)):
         overrides, values = {**run, **dict(zip(grid, point, strict=True))}, as_dict(base)
-        with _blaming(_name(index, overrides)):
+        with workers.blaming(_name(index, overrides)):
             apply_overrides(values, overrides)
             config = build(Config, values)
             if not config.train.init_from:  # Else its shape is not known yet.
@@ -145,7 +146,7 @@ def _plan(
     folders = {path.name.rpartition("-")[2]: path for path in root.iterdir()} if root.exists() else {}
     defaults, usual, corpora = flatten(Config()), flatten(base), {}
     for index, (overrides, config) in variants:
-        with _blaming(_name(index, overrides)):
+        with workers.blaming(_name(index, overrides)):
             source = None
             if config.train.init_from:
                 from gptjax.storage.models import open_model
@@ -187,11 +188,3 @@ def _name(index: int, overrides: Mapping[str, Any]) -> str:
 
 def _summary(run: SweepRun) -> str:
     return run.message or (run.status if run.val_loss is None else f"validation loss {run.val_loss:.4f}")
-
-
-@contextlib.contextmanager
-def _blaming(name: str) -> Iterator[None]:
-    try:
-        yield
-    except Error as error:
-        raise Error(f"{name} cannot start, so none has. {error}") from error

@@ -8,6 +8,7 @@ import numpy as np
 
 from gptjax import console, hosts
 from gptjax.config import Config
+from gptjax.config.model import divisors
 from gptjax.data import Batch
 from gptjax.errors import require
 from gptjax.training.trainer import Trainer
@@ -41,7 +42,7 @@ def tune(config: Config) -> str:
     config = replace(config, model=replace(config.model, vocab_size=config.model.vocab_size or config.data.vocab_size))
     usual = Trainer(config)
     share, shards = usual.microbatch_size * usual.passes, usual.pass_size // usual.microbatch_size
-    fitting = [size for size in range(1, min(share, LARGEST_MICROBATCH) + 1) if share % size == 0]
+    fitting = divisors(share, LARGEST_MICROBATCH)
     speeds: dict[tuple[int, int | None], float] = {}
 
     def attempt(microbatch: int, block: int | None) -> None:

@@ -12,7 +12,7 @@ import subprocess
 import sys
 import threading
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from typing import Any, Self
 
@@ -21,7 +21,7 @@ from gptjax.config import Config, build, resolve
 from gptjax.errors import Error, require
 from gptjax.storage.claim import Taken
 from gptjax.storage.workdir import Workdir
-from gptjax.training.outcome import Diverged, Interrupted
+from gptjax.training.outcome import Diverged, Interrupted, handling_signals
 from gptjax.training.run import require_layout, run
 
 Outcome = dict[str, Any]  # `status` and `message`.
@@ -45,6 +45,15 @@ class Slot:
     cores: list[int] | None = None
 
 
+@contextlib.contextmanager
+def blaming(name: str) -> Iterator[None]:
+    """Names the run whose check has stopped the sweep."""
+    try:
+        yield
+    except Error as error:
+        raise Error(f"{name} cannot start, so none has. {error}") from error
+
+
 class Local:
     """One run after another, in this process."""
 
@@ -53,10 +62,8 @@ class Local:
         hosts.connect()
         for job in jobs:
             config = resolve(build(Config, job.config))
-            try:
+            with blaming(job.name):
                 require_layout(config, config.model.vocabulary)
-            except Error as error:
-                raise Error(f"{job.name} cannot start, so none has. {error}") from error
 
     def train(self, jobs: list[Job], ended: Callable[[Job, Outcome], None]) -> None:
         runtime.configure(allocator=False)  # Runs that differ only in seed or data then share compiled programs.
@@ -167,10 +174,8 @@ class Processes:
         self._threads, self._lock, self._signal = ThreadPoolExecutor(len(slots)), threading.RLock(), 0
 
     def __enter__(self) -> Self:
-        main = threading.current_thread() is threading.main_thread()
-        self._handlers = {
-            number: signal.signal(number, self._stop) for number in (signal.SIGINT, signal.SIGTERM) if main
-        }
+        self._handlers = contextlib.ExitStack()
+        self._handlers.enter_context(handling_signals(self._stop))
         for worker in self._workers:
             worker.start()
         return self
@@ -180,8 +185,7 @@ class Processes:
         self._threads.shutdown()
         for worker in self._workers:
             worker.close()
-        for number, handler in self._handlers.items():
-            signal.signal(number, signal.SIG_DFL if handler is None else handler)
+        self._handlers.close()
 
     def _stop(self, number: int, _: object = None) -> None:
         """The workers save and stop; at a second Ctrl-C they are killed."""

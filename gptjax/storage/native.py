@@ -28,7 +28,7 @@ def write_native(model: StoredModel, folder: Path) -> None:
             weight = model.read(name, layer)
             fields = weight._asdict() if isinstance(weight, Int8) else {}
             tensors |= {f"{name}.{key}": x for key, x in fields.items() if x is not None} or {name: weight}
-        save_file({name: np.ascontiguousarray(x) for name, x in tensors.items()}, folder / _file(layer))
+        save_file({name: np.ascontiguousarray(x) for name, x in tensors.items()}, folder / part_file(layer))
     settings = {
         "format": FORMAT,
         "model": as_dict(model.config),
@@ -64,7 +64,7 @@ def open_native(folder: ModelFolder) -> StoredModel:
 
     @functools.cache
     def part(layer: int | None) -> Tensors:
-        tensors, specs = Tensors(folder, [_file(layer)]), part_specs(config, layer is not None)
+        tensors, specs = Tensors(folder, [part_file(layer)]), part_specs(config, layer is not None)
         tensors.expect({key: shape for name, spec in specs.items() for key, shape in shapes(name, spec).items()})
         return tensors
 
@@ -76,5 +76,5 @@ def open_native(folder: ModelFolder) -> StoredModel:
     return StoredModel(config, tokenizer, read, quantization, start_id)
 
 
-def _file(layer: int | None) -> str:
+def part_file(layer: int | None) -> str:
     return "embeddings.safetensors" if layer is None else f"layer_{layer:03}.safetensors"

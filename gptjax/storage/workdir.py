@@ -42,8 +42,9 @@ class Workdir:
         require(not self.path.exists() or self.path.is_dir(), f"--workdir={self.path} is a file. Name a folder.")
         present = [name for name in _OUR_NAMES if (self.path / name).exists()]
         if present and "run.json" not in present:
-            raise Error(f"{self.path} is not a run, yet holds {present[0]}, which one would replace. "
-                        "Choose another --workdir.")  # fmt: skip
+            raise Error(
+                f"{self.path} is not a run, yet holds {present[0]}, which one would replace. Choose another --workdir."
+            )
         if present:
             self.read_record()
         return "metrics.jsonl" in present or "checkpoints" in present

@@ -10,6 +10,7 @@ import jax
 
 from gptjax import console, hosts, sharding
 from gptjax.config import Config
+from gptjax.config.model import divisors
 from gptjax.config.training import REMATS
 from gptjax.errors import Error
 from gptjax.hardware import chip_of
@@ -121,7 +122,7 @@ class Layouts:
         config, platform = self.config, self.devices.example.platform
         share = config.train.batch_size // (mesh[0] * mesh[1])
         most = most or max(1, _ENOUGH_TOKENS.get(platform, 1) // config.sequence_length)
-        for size in (size for size in range(min(most, share), 0, -1) if share % size == 0):
+        for size in reversed(divisors(share, most)):
             memory = estimate_memory(config, self.specs, platform, self.kernel, mesh, size, remat)
             layout = Layout(mesh, size, remat, {use: amount for use, amount in memory.items() if amount})
             if not lowered or self.fits(layout):

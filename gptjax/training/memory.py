@@ -1,7 +1,8 @@
-"""An estimate of the memory that a train step takes on each device, from the shapes alone."""
+"""The memory that a train step takes on each device: an estimate from the shapes alone, and the compiler's account."""
 
 import math
 from types import SimpleNamespace
+from typing import Any
 
 import jax
 
@@ -51,6 +52,12 @@ def estimate_memory(
         # A CPU's arrays are saved in place, so training must go on in new ones.
         "checkpoint_copy": (weights + moments) * (platform == "cpu"),
     }
+
+
+def compiled_memory(step: jax.stages.Compiled) -> int:
+    """Bytes on one device. The state is donated, so the outputs share its memory with the arguments."""
+    used: Any = step.memory_analysis()
+    return used.argument_size_in_bytes + used.output_size_in_bytes - used.alias_size_in_bytes + used.temp_size_in_bytes
 
 
 def _elements(specs: Params | WeightSpec | list[WeightSpec], fsdp: int, tensor: int) -> int:

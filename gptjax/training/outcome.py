@@ -46,10 +46,17 @@ def deferred_signals() -> Iterator[Callable[[], int]]:
             raise KeyboardInterrupt
         received.append(number)
 
+    with handling_signals(handle):
+        yield lambda: int(received[0]) if received else 0
+
+
+@contextlib.contextmanager
+def handling_signals(handle: Callable[[int, object], None]) -> Iterator[None]:
+    """Gives SIGTERM and Ctrl-C to `handle`, if this is the main thread: no other may set a handler."""
     numbers = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
     previous = {number: signal.signal(number, handle) for number in numbers}
     try:
-        yield lambda: int(received[0]) if received else 0
+        yield
     finally:
         for number, handler in previous.items():
             signal.signal(number, signal.SIG_DFL if handler is None else handler)

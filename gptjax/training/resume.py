@@ -5,11 +5,12 @@ from typing import Any
 
 from gptjax.config import Config, flatten, resolve
 from gptjax.data import Corpus
+from gptjax.data.vocabulary import TRAINERS
 from gptjax.errors import Error
 from gptjax.storage.workdir import Workdir
 
 # How a run is computed, watched and saved. None of it changes what is learned, beyond rounding.
-MAY_CHANGE = (
+_MAY_CHANGE = (
     "mesh.",
     "train.microbatch_size",
     "train.device_memory_gb",
@@ -25,7 +26,11 @@ MAY_CHANGE = (
     "train.sample_",
     "train.wandb_",
 )
-_TRAINED_TOKENIZERS = ("char", "word", "byte", "bpe", "unigram")
+
+
+def shapes_learning(key: str) -> bool:
+    """Whether the setting alone tells two runs apart. Data goes by its fingerprint, and so does the vocabulary."""
+    return not key.startswith((*_MAY_CHANGE, "data.", "model.vocab_size"))
 
 
 def require_same_settings(config: Config, stored: Config, workdir: Workdir) -> None:
@@ -33,10 +38,10 @@ def require_same_settings(config: Config, stored: Config, workdir: Workdir) -> N
     if config.train.steps > stored.train.steps:  # A longer run is the same run, if all else is.
         config = replace(config, train=replace(config.train, steps=stored.train.steps))
     new, old = flatten(resolve(config)), flatten(stored)
-    keys = [key for key in new if not key.startswith((*MAY_CHANGE, "data.", "model.vocab_size"))]
+    keys = [key for key in new if shapes_learning(key)]
     if config.train.init_from and stored.train.init_from:
         keys.remove("train.init_from")  # Its weights are no longer read, so it may have moved.
-    elif {config.data.tokenizer, stored.data.tokenizer} <= set(_TRAINED_TOKENIZERS):
+    elif {config.data.tokenizer, stored.data.tokenizer} <= {*TRAINERS, "byte"}:
         keys += ["data.tokenizer"] + ["data.vocab_size"] * (config.data.tokenizer in ("bpe", "unigram"))
     if differences := _differences(keys, old, new):
         raise _another_run(workdir, differences)
