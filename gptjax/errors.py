@@ -1,6 +1,7 @@
 """The one exception for mistakes that a user can put right."""
 
 import difflib
+import numbers
 from collections.abc import Iterable
 
 
@@ -16,6 +17,11 @@ def require(condition: object, message: str) -> None:
 def require_choice(key: str, value: str, choices: Iterable[str]) -> None:
     choices = list(choices)
     require(value in choices, f"{key}={value!r} is unknown. Choose one of: {', '.join(choices)}.")
+
+
+def require_count(key: str, value: object, least: int = 1) -> None:
+    whole = isinstance(value, numbers.Integral) and int(value) >= least
+    require(whole, f"{key}={value} must be a whole number, {least} or more.")
 
 
 def did_you_mean(word: str, known: Iterable[str]) -> str:

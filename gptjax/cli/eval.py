@@ -5,7 +5,7 @@ import dataclasses
 from collections.abc import Iterator
 from typing import Any
 
-from gptjax.cli.model_flags import add_model_flags
+from gptjax.cli import flags
 from gptjax.cli.output import print_json, print_table
 from gptjax.errors import require
 
@@ -13,15 +13,21 @@ EXAMPLE = "gptjax eval --model=openai-community/gpt2 --data=test.txt --stride=51
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
-    add_model_flags(parser)
+    flags.add_model(parser)
     what = parser.add_mutually_exclusive_group(required=True)
-    what.add_argument("--data", help="a file, folder, glob, URL, named dataset or prepared folder")
-    what.add_argument("--tasks", help="harness task names or YAML files, between commas")
-    parser.add_argument("--limit", type=int, help="only this many tokens of --data, or examples of each task")
-    parser.add_argument("--window", type=int, help="tokens seen at once (default: the context, up to 1024)")
-    parser.add_argument("--stride", type=int, help="how far the window slides (default: its whole width)")
-    parser.add_argument("--text_field", help="the column of --data that holds the text")
-    parser.add_argument("--num_fewshot", type=int, help="solved examples before each of a task's (default: its own)")
+    what.add_argument("--data", metavar="SOURCE", help="a file, folder, glob, URL, named dataset or prepared folder")
+    what.add_argument("--tasks", metavar="A,B", help="harness task names or YAML files, between commas")
+    parser.add_argument(
+        "--limit", type=int, metavar="N", help="only this many tokens of --data, or examples of each task"
+    )
+    parser.add_argument(
+        "--window", type=int, metavar="N", help="tokens seen at once (default: the context, up to 1024)"
+    )
+    parser.add_argument("--stride", type=int, metavar="N", help="how far the window slides (default: its whole width)")
+    parser.add_argument("--text_field", metavar="NAME", help="the column of --data that holds the text")
+    parser.add_argument(
+        "--num_fewshot", type=int, metavar="N", help="solved examples before each of a task's (default: its own)"
+    )
 
 
 def run(args: argparse.Namespace) -> None:

@@ -2,15 +2,16 @@
 
 import argparse
 
-from gptjax.cli.model_flags import add_model_flags
+from gptjax import console
+from gptjax.cli import flags
 from gptjax.cli.output import print_json
 
 EXAMPLE = "gptjax export --model=runs/tiny --out=exports/tiny --format=hf"
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
-    add_model_flags(parser)
-    parser.add_argument("--out", required=True, help="a new or empty folder")
+    flags.add_model(parser)
+    parser.add_argument("--out", required=True, metavar="DIR", help="a new or empty folder")
     parser.add_argument("--format", choices=["gptjax", "hf"], default="gptjax", help="hf is for transformers")
 
 
@@ -21,4 +22,4 @@ def run(args: argparse.Namespace) -> None:
     if args.json:
         print_json(export._asdict())
     else:
-        print(f"Wrote {export.bytes / 1e6:,.1f} MB to {export.path}")
+        print(console.printable(f"Wrote {console.size(export.bytes)} to {export.path}"))

@@ -1,4 +1,4 @@
-"""The flags that every command with a config shares."""
+"""The flags that several commands share."""
 
 import argparse
 
@@ -12,6 +12,19 @@ def add_config(parser: argparse.ArgumentParser, required: bool = True) -> None:
         "--config.KEY=VALUE changes one setting",
     )
     parser.set_defaults(overrides={})  # main.py fills it, since argparse cannot take open-ended flags.
+
+
+def add_model(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--model", required=True, metavar="M", help="a work directory, an export, a Hugging Face folder or a Hub name"
+    )
+    parser.add_argument(
+        "--checkpoint",
+        default="latest",
+        metavar="STEP",
+        help="of a work directory: latest, best or a step (default: latest)",
+    )
+    parser.add_argument("--quantize", choices=["int8"], help="round the weights to a quarter of their size")
 
 
 def add_hosts(parser: argparse.ArgumentParser) -> None:

@@ -8,7 +8,7 @@ import sys
 from typing import Any
 
 from gptjax import console
-from gptjax.cli.model_flags import add_model_flags
+from gptjax.cli import flags
 from gptjax.cli.output import print_json
 from gptjax.errors import Error, require
 
@@ -16,15 +16,25 @@ EXAMPLE = 'gptjax sample --model=runs/tiny --prompt="def " --temperature=0.8 --t
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
-    add_model_flags(parser)
-    parser.add_argument("--prompt", help="the text to continue; left out or -, it is read from stdin or asked for")
-    parser.add_argument("--max_new_tokens", type=int, default=100, help="the longest continuation (default 100)")
-    parser.add_argument("--temperature", type=float, default=1.0, help="0 is greedy (default 1)")
-    parser.add_argument("--top_k", type=int, help="draw from only this many of the likeliest tokens")
-    parser.add_argument("--top_p", type=float, help="draw from only the likeliest tokens that have this probability")
-    parser.add_argument("--stop", action="append", help="end a sample before this text; may be repeated")
-    parser.add_argument("--seed", type=int, help="makes samples repeatable; without it, each run differs")
-    parser.add_argument("--num_samples", type=int, default=1, help="continuations of each prompt (default 1)")
+    flags.add_model(parser)
+    parser.add_argument(
+        "--prompt", metavar="TEXT", help="the text to continue; left out or -, it is read from stdin or asked for"
+    )
+    parser.add_argument(
+        "--max_new_tokens", type=int, default=100, metavar="N", help="the longest continuation (default: 100)"
+    )
+    parser.add_argument("--temperature", type=float, default=1.0, metavar="T", help="0 is greedy (default: 1)")
+    parser.add_argument("--top_k", type=int, metavar="K", help="draw from only this many of the likeliest tokens")
+    parser.add_argument(
+        "--top_p", type=float, metavar="P", help="draw from only the likeliest tokens that have this probability"
+    )
+    parser.add_argument(
+        "--stop", action="append", metavar="TEXT", help="end a sample before this text; may be repeated"
+    )
+    parser.add_argument("--seed", type=int, metavar="N", help="makes samples repeatable; without it, each run differs")
+    parser.add_argument(
+        "--num_samples", type=int, default=1, metavar="N", help="continuations of each prompt (default: 1)"
+    )
 
 
 def run(args: argparse.Namespace) -> None:
@@ -66,10 +76,11 @@ def _sample(lm: Any, prompt: str, args: argparse.Namespace) -> None:
 
 def _read_stdin() -> str:
     """The text without a last line break, which `echo` and editors add."""
+    from gptjax.data.decoding import encoding_of
+
     content = sys.stdin.buffer.read()
-    encoding = "utf-16" if content.startswith((b"\xff\xfe", b"\xfe\xff")) else "utf-8-sig"
     try:
-        return io.TextIOWrapper(io.BytesIO(content), encoding).read().removesuffix("\n")
+        return io.TextIOWrapper(io.BytesIO(content), encoding_of(content, "utf-8")).read().removesuffix("\n")
     except UnicodeError as error:
         raise Error(f"The prompt on stdin is not UTF-8 ({error}). Convert it, as with iconv.") from None
 

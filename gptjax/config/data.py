@@ -61,7 +61,7 @@ class DataConfig:
         require(0 < self.val_fraction < 1, f"data.val_fraction={self.val_fraction} must lie between 0 and 1.")
         for key in ("vocab_size", "sample_chars", "max_tokens", "max_val_tokens", "workers"):
             value = getattr(self, key)
-            require(value is None or value > 0, f"data.{key}={value} must be at least 1.")
+            require(value is None or value > 0, f"data.{key}={value} must be 1 or more.")
         require(0 <= self.cache_gb < math.inf, f"data.cache_gb={self.cache_gb} must be 0 or more.")
         require(all(self.mixture or [self.source]), "A data source is empty. Name a file, folder or URL.")
         require(

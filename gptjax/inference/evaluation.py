@@ -9,11 +9,9 @@ import numpy as np
 
 from gptjax import console
 from gptjax.config import DataConfig
-from gptjax.data import open_corpus, read_documents
-from gptjax.data.folders import is_prepared
+from gptjax.data import is_prepared, open_corpus, read_documents
 from gptjax.data.shards import UNSCORED
-from gptjax.errors import require
-from gptjax.inference.sampling import is_count
+from gptjax.errors import require, require_count
 from gptjax.inference.scoring import Window, score_groups, sliding_windows
 
 if TYPE_CHECKING:
@@ -43,7 +41,8 @@ def evaluate(
 ) -> Evaluation:
     context = lm.config.context_length
     for name, value in (("limit", limit), ("window", window), ("stride", stride)):
-        require(value is None or (is_count(value) and value), f"{name}={value} must be a whole number, 1 or more.")
+        if value is not None:
+            require_count(name, value)
     width = window or min(context, LONGEST_DEFAULT_WINDOW)
     require(width <= context, f"window={width} exceeds the model's context. Use {context} or less.")
     require((stride or width) <= width, f"stride={stride} would skip tokens. Use the window's {width} or less.")

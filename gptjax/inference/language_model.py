@@ -11,12 +11,12 @@ import numpy as np
 
 from gptjax import console
 from gptjax.config import DataConfig, build
-from gptjax.errors import Error, require
+from gptjax.errors import Error, require, require_count
 from gptjax.files import PathLike
 from gptjax.inference import evaluation, scoring
 from gptjax.inference.continuation import Continuation
 from gptjax.inference.decoding import LONGEST_BURST, Decoder
-from gptjax.inference.sampling import Sampler, is_count
+from gptjax.inference.sampling import Sampler
 from gptjax.model import Model, build_model, count_parameters
 from gptjax.storage.models import Export, export_model, open_model
 from gptjax.storage.stored import StoredModel, read_from
@@ -96,7 +96,7 @@ class LanguageModel:
         Temperature 0 is greedy. Without a seed, each call draws afresh.
         """
         require(not unknown, f"generate has no option {', '.join(unknown)}.")
-        require(is_count(batch_size) and batch_size, f"batch_size={batch_size} must be 1 or more.")
+        require_count("batch_size", batch_size)
         sampler, stops = check_options(max_new_tokens, temperature, top_k, top_p, stop, seed)
         prompts = [self._encode_prompt(text) for text in _texts(prompt)]
         texts, burst = [""] * len(prompts), 4 if stops else LONGEST_BURST
@@ -173,8 +173,9 @@ class LanguageModel:
         """Each task's metrics from lm-evaluation-harness. A task is a name there, or the path of a YAML file."""
         names = [os.fspath(task) for task in ([tasks] if isinstance(tasks, str | os.PathLike) else tasks)]
         require(names, "No task is named. Give a name such as lambada_openai, or a YAML file.")
-        require(limit is None or (is_count(limit) and limit), f"limit={limit} must be a whole number, 1 or more.")
-        require(is_count(num_fewshot or 0), f"num_fewshot={num_fewshot} must be a whole number, 0 or more.")
+        if limit is not None:
+            require_count("limit", limit)
+        require_count("num_fewshot", num_fewshot or 0, least=0)
         require(
             importlib.util.find_spec("lm_eval"),
             f'Tasks need lm-evaluation-harness. Run: {sys.executable} -m pip install "lm_eval>=0.4.13,<0.5"',
@@ -230,7 +231,7 @@ def check_options(
     seed: int | None,
 ) -> tuple[Sampler, list[str]]:
     """The sampler and the stop strings that these options of `generate` stand for."""
-    require(is_count(max_new_tokens), f"max_new_tokens={max_new_tokens} must be a whole number, 0 or more.")
+    require_count("max_new_tokens", max_new_tokens, least=0)
     stops = [] if stop is None else _texts(stop)
     require(all(stops), "A stop string is empty, so it would end every sample at once. Leave it out.")
     return Sampler.create(temperature, top_k, top_p, seed), stops

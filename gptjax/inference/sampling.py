@@ -1,7 +1,6 @@
 """Chooses the next token from logits: greedy, or at a temperature within top-k and top-p."""
 
 import math
-import numbers
 import secrets
 from typing import Any, NamedTuple, Self
 
@@ -9,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from gptjax.errors import require
+from gptjax.errors import require, require_count
 
 _GROUP = 256
 
@@ -27,9 +26,10 @@ class Sampler(NamedTuple):
         top_k, top_p = top_k or 0, 1.0 if top_p is None else top_p
         seed = secrets.randbits(32) if seed is None else seed
         require(0 <= temperature < math.inf, f"temperature={temperature} must be 0 (greedy) or more.")
-        require(is_count(top_k), f"top_k={top_k} must be a whole number: 1 or more, or 0 for no limit.")
+        require_count("top_k", top_k, least=0)
         require(0 <= top_p <= 1, f"top_p={top_p} must lie between 0 and 1.")
-        require(is_count(seed) and seed < 2**32, f"seed={seed} must be a whole number from 0 to 2**32 - 1.")
+        require_count("seed", seed, least=0)
+        require(seed < 2**32, f"seed={seed} must be below 2**32.")
         if top_k == 1 or top_p == 0 or temperature < 1e-30:  # A smaller divisor would be flushed to zero.
             temperature = 0
         top_k = min(top_k, 2**31 - 1)
@@ -56,10 +56,6 @@ class Sampler(NamedTuple):
         w_BV = jnp.exp((logits_BV - logits_BV.max(axis=-1, keepdims=True)) / self.temperature)
         w_BV = _keep_largest(w_BV, jnp.ones_like(w_BV), self.top_k, self.top_k > 0)
         return _keep_largest(w_BV, w_BV, self.top_p * w_BV.sum(axis=-1, keepdims=True), self.top_p < 1)
-
-
-def is_count(value: object) -> bool:
-    return isinstance(value, numbers.Integral) and int(value) >= 0
 
 
 def _argmax(x_BV: jax.Array) -> jax.Array:
