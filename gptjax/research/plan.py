@@ -156,11 +156,14 @@ def make_plan(
 def vocab_size(config: Config) -> int:
     """It prepares the data only where nothing else can tell: for `char` and `word`."""
     stated, settings = config.model.vocab_size, config.data
-    if stated and settings.tokenizer in ("bpe", "unigram") and settings.vocab_size != stated:
+    trains_pieces = settings.tokenizer in ("bpe", "unigram") and not config.train.init_from
+    if stated and trains_pieces and settings.vocab_size != stated:
         console.warn(f"this plans for model.vocab_size={stated}, but training would take data.vocab_size.")
     if stated:
         return stated
-    if data.is_prepared(settings.source) or settings.tokenizer in ("char", "word"):
+    if prepared := next(filter(data.is_prepared, settings.mixture or [settings.source]), None):
+        return data.open_corpus(prepared).vocab_size
+    if settings.tokenizer in ("char", "word"):
         return data.prepare(settings).vocab_size
     tokenizer = data.existing_tokenizer(settings)
     return tokenizer.vocab_size if tokenizer else settings.vocab_size

@@ -93,7 +93,7 @@ def shown(value: Any) -> str:
     """A setting's value as a flag would give it."""
     if isinstance(value, float) and float(f"{value:g}") == value:
         return f"{value:g}"
-    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False).replace("null", "none")
+    return "none" if value is None else value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
 
 
 def label(overrides: dict[str, Any], short: bool = False) -> str:

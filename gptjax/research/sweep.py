@@ -14,7 +14,7 @@ from gptjax.config import Config, as_dict, build, flatten, resolve
 from gptjax.config.schema import apply_overrides
 from gptjax.data import Corpus, TrainLoader, is_prepared, open_corpus, prepare
 from gptjax.data.corpus import MANIFEST, digest
-from gptjax.errors import Error, require
+from gptjax.errors import require
 from gptjax.files import PathLike, as_path, is_remote, write_json
 from gptjax.research import workers
 from gptjax.research.results import ENTRY, label, read_entry, read_run

@@ -8,12 +8,14 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from runs import metrics
 from safetensors.numpy import load_file
+from small_models import CLASSIC, stored_model
 
 import gptjax
 from gptjax.config import Config, build
 from gptjax.hardware import parse_hardware
 from gptjax.main import main
 from gptjax.model import build_model
+from gptjax.storage.models import export_model
 
 
 def plan(name, overrides=None, hardware="v5e-8", **options):
@@ -101,6 +103,21 @@ def test_time_and_cost():
     flops = 19_560 * 512 * 1024 * (6 * (12 * 12 * 768**2 + 50_257 * 768) + 12 * 12 * 768 * 1024)
     assert found.seconds == pytest.approx(flops / (0.5 * 8 * 989.4e12))
     assert found.cost == pytest.approx(20 * found.seconds / 3600)
+
+
+def test_a_mixture_takes_the_vocabulary_of_its_prepared_source(tmp_path):
+    prepared = gptjax.prepare(gptjax.load_config("toy", {"data.tokenizer": "byte"}), tmp_path / "bytes").path
+    config = gptjax.default_config()
+    config.data.mixture = ["toy_sentence", prepared]
+    assert gptjax.plan(config, "v5e-1").vocab_size == 256 + 1
+
+
+def test_fine_tuning_takes_the_models_vocabulary_without_a_warning(tmp_path, capsys):
+    stored = stored_model(CLASSIC)
+    config = gptjax.default_config()
+    config.train.init_from = export_model(stored, tmp_path).path
+    assert gptjax.plan(config, "v5e-1").vocab_size == stored.tokenizer.vocab_size
+    assert "Warning" not in capsys.readouterr().err
 
 
 def test_epochs_are_exact_for_prepared_data_and_estimated_for_text(run_file, tmp_path):

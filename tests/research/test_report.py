@@ -16,7 +16,7 @@ from gptjax.main import main
 from gptjax.research import plots
 from gptjax.research.comparison import compare
 from gptjax.research.report import summarize
-from gptjax.research.results import find_runs
+from gptjax.research.results import find_runs, shown
 
 RATE, WIDTH = "optimizer.learning_rate", "model.d_model"
 HOSTILE = '=1+1</td><script>alert("$\\x$")</script>\x1b[2J'
@@ -106,6 +106,10 @@ def test_what_makes_a_comparison_doubtful_is_flagged(tmp_path, other, message):
     write_run(tmp_path, 2.0)
     write_run(tmp_path, 2.0, {"seed": 1}, **other)
     assert re.search(message, warnings(tmp_path))
+
+
+def test_a_setting_is_shown_as_a_flag_would_give_it():
+    assert [shown(value) for value in (None, ["null.txt", "b"], 1e-3)] == ["none", '["null.txt", "b"]', "0.001"]
 
 
 def test_runs_on_changed_text_are_not_one_group(tmp_path):
