@@ -6,7 +6,7 @@ import itertools
 import math
 from collections.abc import Generator, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -19,13 +19,15 @@ _READ_TOKENS = 1 << 14
 _MIXTURE_PERIOD = 1 << 16
 _FEISTEL_ROUNDS = 6
 
+Array = Any  # NumPy's as it is loaded, and JAX's inside a step.
+
 
 class Batch(NamedTuple):
-    inputs_BT: np.ndarray
-    targets_BT: np.ndarray
-    weights_BT: np.ndarray
+    inputs_BT: Array
+    targets_BT: Array
+    weights_BT: Array
     """1 where a target is scored, else 0."""
-    segments_BT: np.ndarray | None
+    segments_BT: Array | None
     """With document masks, tokens attend only to those with their own number."""
 
 

@@ -70,7 +70,7 @@ def _places(config: ModelConfig, layer: int | None, bare: bool = False) -> dict[
         transposed = llama and spec.role == "matrix"
         signs = None
         if nanochat and module in _QKV[:2]:  # It rotates the other way, which mirroring each pair of channels undoes.
-            signs = np.resize(np.repeat(np.float32([1, -1]), config.head_width // 2), spec.shape[-1])
+            signs = np.resize(np.repeat(np.array([1, -1], np.float32), config.head_width // 2), spec.shape[-1])
         return _Place(tensor, spec.shape[::-1] if transposed else spec.shape, transposed, signs=signs)
 
     return {name: place(name, spec) for name, spec in part_specs(config, layer is not None).items()}
