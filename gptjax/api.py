@@ -113,8 +113,6 @@ def fit_scaling_law(
 def _with_source_model(config: Config) -> tuple[Config, data.Tokenizer | None]:
     if not config.train.init_from:
         return config, None
-    from gptjax.storage.models import open_model
-    from gptjax.training.run import with_shape
+    from gptjax.training.run import with_source_model  # It imports JAX, which `prepare` otherwise does without.
 
-    source = open_model(config.train.init_from)
-    return with_shape(config, source.config), source.tokenizer
+    return with_source_model(config)

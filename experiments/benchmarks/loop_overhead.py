@@ -7,6 +7,7 @@ import argparse
 import statistics
 import tempfile
 import time
+from itertools import pairwise
 
 import jax
 
@@ -38,7 +39,7 @@ def compare(name, turn, rounds):
     with tempfile.TemporaryDirectory() as workdir:
         gptjax.train(config, workdir, on_log=bare_turn)
     # The first turn compiles, and the last one validates.
-    pairs = [(start - before, end - start) for (_, before), (start, end) in zip(marks[:-2], marks[1:-1], strict=True)]
+    pairs = [(start - before, end - start) for (_, before), (start, end) in pairwise(marks[:-1])]
     loop, bare = (statistics.fmean(side) / turn for side in zip(*pairs, strict=True))
     each = sorted(ours / theirs - 1 for ours, theirs in pairs)
     print(

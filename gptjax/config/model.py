@@ -71,7 +71,7 @@ class ModelConfig(Extensible):
     zero_init: bool = False
     """Start the projections onto the residual stream at zero, and the head too unless it is tied."""
     mup_base_width: int | None = None
-    """Switches muP on: the `d_model` at which the other settings were tuned."""
+    """Switches muP on: the `d_model` at which the other settings were tuned. Tune with it on."""
 
     def __post_init__(self) -> None:
         sizes = ("num_layers", "d_model", "num_heads", "num_kv_heads", "head_dim", "d_ff", "context_length")

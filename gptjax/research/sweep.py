@@ -20,7 +20,7 @@ from gptjax.research import workers
 from gptjax.research.results import ENTRY, label, read_entry, read_run
 from gptjax.storage.workdir import FORMAT_VERSION, is_workdir
 from gptjax.training.resume import shapes_learning
-from gptjax.training.run import with_shape
+from gptjax.training.run import with_source_model
 from gptjax.training.tracking import require_wandb
 
 _HASH_DIGITS = 10
@@ -147,19 +147,14 @@ def _plan(
     defaults, usual, corpora = flatten(Config()), flatten(base), {}
     for index, (overrides, config) in variants:
         with workers.blaming(_name(index, overrides)):
-            source = None
-            if config.train.init_from:
-                from gptjax.storage.models import open_model
-
-                source = open_model(config.train.init_from)
-                config = with_shape(config, source.config)
+            config, tokenizer = with_source_model(config)
             resolved = resolve(config)
             require_wandb(config)
             if (needs := (resolved.data, config.train.init_from)) not in corpora:
-                corpora[needs] = _corpus(resolved, source and source.tokenizer, root)
+                corpora[needs] = _corpus(resolved, tokenizer, root)
             corpus = corpora[needs]
             TrainLoader(corpus, context_length=resolved.sequence_length, batch_size=1, seed=0)  # Is there enough?
-        if not source:
+        if not config.train.init_from:
             config = dataclasses.replace(config, model=dataclasses.replace(config.model, vocab_size=corpus.vocab_size))
 
         # Defaults are left out, so that a setting which a later version adds does not make every run new.

@@ -61,6 +61,8 @@ def run(
     trainer = Trainer(config, segmented=corpus.document_masks)
     trainer.layouts.require_room()
     loop = Loop(trainer, corpus, workdir)
+    if not stored:  # A stored run may have no steps left.
+        trainer.compile_ahead()
 
     with contextlib.ExitStack() as stack:
         checks: list[Callable[[], None]] = []
@@ -99,6 +101,16 @@ def with_shape(config: Config, shape: ModelConfig) -> Config:
     if config.train.sequence_length:
         train = config.train
     return replace(config, model=replace(shape, dropout=config.model.dropout), train=train)
+
+
+def with_source_model(config: Config) -> tuple[Config, Tokenizer | None]:
+    """The config in the shape of `train.init_from`, if that is set, and that model's tokenizer."""
+    if not config.train.init_from:
+        return config, None
+    from gptjax.storage.models import open_model
+
+    source = open_model(config.train.init_from)
+    return with_shape(config, source.config), source.tokenizer
 
 
 def require_layout(config: Config, vocab_size: int) -> None:

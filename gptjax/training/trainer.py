@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Iterable, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
 import jax
@@ -34,6 +35,7 @@ class Trainer:
         self.devices = devices = list(devices or jax.devices())
         train, platform = config.train, devices[0].platform
         self._segmented = segmented
+        self._compiling: Future[jax.stages.Compiled] | None = None
 
         self.specs = build_model(config.model).specs()
         self.parameters = count_parameters(self.specs)
@@ -76,7 +78,14 @@ class Trainer:
     @functools.cached_property
     def step(self) -> jax.stages.Compiled:
         """`step(state, put(batch)) -> (state, metrics)`. It consumes the state that it is given."""
-        return self.lower().compile()
+        return self._compiling.result() if self._compiling else self.lower().compile()
+
+    def compile_ahead(self) -> None:
+        """Compiles `step` in the background. Hosts may have to compile in the same order, so only a lone one does."""
+        if jax.process_count() == 1:
+            pool = ThreadPoolExecutor(1)
+            self._compiling = pool.submit(self.lower().compile)
+            pool.shutdown(wait=False)
 
     def lower(self) -> jax.stages.Lowered:
         shape = (self.config.train.batch_size, self.config.sequence_length)
@@ -130,8 +139,9 @@ class Trainer:
             at = like.sharding if like is not None and like.shape == array.shape else self._replicated
             return jax.ShapeDtypeStruct(array.shape, array.dtype, sharding=at)
 
-        scalars: Any = jax.ShapeDtypeStruct((), jnp.int32), jax.ShapeDtypeStruct((), jnp.uint32)
-        return jax.tree.map_with_path(placed, State(*scalars, params, jax.eval_shape(self.optimizer.init, params)))
+        step: Any = jax.ShapeDtypeStruct((), jnp.int32)
+        seed: Any = jax.ShapeDtypeStruct((), jnp.uint32)
+        return jax.tree.map_with_path(placed, State(step, seed, params, jax.eval_shape(self.optimizer.init, params)))
 
 
 def _compiler_options(platform: str, deterministic: bool) -> dict[str, Any]:

@@ -53,6 +53,13 @@ def test_eight_devices_agree_with_one(flags, unbroken, tmp_path, mesh):
 
 
 @slow
+def test_muon_on_split_matrices_agrees_with_one_device(flags, train, tmp_path):
+    train(tmp_path / "one", optimizer__name="muon")
+    finish(spawn(*flags(tmp_path / "eight", *CUBE, "--config.optimizer.name=muon"), devices=8))
+    assert_same_run(tmp_path / "eight", tmp_path / "one")
+
+
+@slow
 def test_on_an_unchanged_mesh_a_resume_is_identical(flags, saved_on_eight, unbroken, tmp_path):
     resumed, whole = shutil.copytree(saved_on_eight, tmp_path / "resumed"), tmp_path / "whole"
     for workdir in (resumed, whole):

@@ -70,6 +70,14 @@ def test_only_matrices_and_embeddings_decay(plain):
     assert direction["blocks"]["mlp_norm"]["scale"].ndim == 2
 
 
+def test_the_optimizer_gets_the_clipped_gradient():
+    trainer = trainer_for(optimizer__clip_norm=0.01)
+    state, metrics = trainer.step(trainer.initial_state(), trainer.put(UNEQUAL))
+    mean = np.concatenate([np.ravel(part) for part in jax.tree.leaves(state.optimizer["adam"].mu)])
+    assert metrics["grad_norm"] > 0.1
+    assert np.linalg.norm(mean) == pytest.approx((1 - 0.9) * 0.01, rel=1e-4)
+
+
 def test_dropout_differs_from_step_to_step():
     trainer = trainer_for(optimizer__learning_rate=0.0)
     state, losses = trainer.initial_state(), set()
