@@ -100,7 +100,8 @@ def show_coordinates(results: dict[str, Any], panels: Any) -> None:
                 axes.set_xticks([], minor=True)
                 axes.set(title=part, xlabel="Width")
     panels[0].set_ylabel(f"RMS change in {CHECKED_STEPS} steps")
-    panels[0].legend(frameon=False, fontsize="small")
+    handles = panels[0].get_legend_handles_labels()
+    panels[0].figure.legend(*handles, loc="outside upper center", ncols=4, frameon=False, fontsize="small")
     study.print_table(["optimizer", "rule", *coordinates.PARTS], rows)
 
 
