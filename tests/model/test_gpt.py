@@ -7,7 +7,7 @@ import pytest
 
 from gptjax.config import ModelConfig
 from gptjax.model import GPT, Execution
-from gptjax.model.layers import dropout
+from gptjax.model.layers import dropout, rotate
 
 CLASSIC = ModelConfig(num_layers=2, d_model=16, num_heads=4, context_length=12, vocab_size=11, init_std=0.3)
 MODERN = dataclasses.replace(CLASSIC, norm="rmsnorm", positions="rope", mlp="swiglu", num_kv_heads=2, qk_norm=True)
@@ -57,3 +57,10 @@ def test_initial_weights_follow_gpt2():
     assert np.std(mlp["down"]["kernel"]) == pytest.approx(0.02 / np.sqrt(2 * 8), rel=0.03)
     assert not np.allclose(mlp["up"]["kernel"][0], mlp["up"]["kernel"][1])
     assert not mlp["up"]["bias"].any()
+
+
+def test_rotary_positions_multiply_each_pair_of_channels_by_a_phase():
+    x = np.random.default_rng(0).normal(size=(1, 5, 2, 8)).astype(np.float32)
+    positions = np.array([[0, 1, 2, 7, 30]])
+    turned = (x[..., :4] + 1j * x[..., 4:]) * np.exp(1j * positions[..., None, None] / 100 ** (np.arange(4) / 4))
+    np.testing.assert_allclose(rotate(x, positions, 100.0), np.concatenate([turned.real, turned.imag], -1), atol=1e-5)
