@@ -1,4 +1,7 @@
-"""The lowest loss on Tiny Shakespeare in the time that nanoGPT's CPU recipe takes."""
+"""The lowest loss on Tiny Shakespeare in the time that nanoGPT's CPU recipe takes.
+
+It is `shakespeare_fast`, made larger and longer, and was tuned in the same way.
+"""
 
 from ml_collections import ConfigDict
 
@@ -6,12 +9,8 @@ import gptjax
 
 
 def get_config() -> ConfigDict:
-    config = gptjax.default_config()
-    config.model.update(num_layers=4, d_model=128, num_heads=4, context_length=64, vocab_size=65)
-    config.model.update(norm="rmsnorm", norm_scale=False, embedding_norm=True, qk_norm=True, positions="rope")
-    config.model.update(mlp="relu2", mlp_bias=False, attention_out_bias=False, zero_init=True)
-    config.data.update(source="tiny_shakespeare", tokenizer="char", val_fraction=0.1)
-    config.optimizer.update(name="muon", learning_rate=6e-3, muon_momentum=0.9)
-    config.optimizer.update(warmup_steps=0, schedule="linear", final_fraction=0.0)
-    config.train.update(steps=800, batch_size=32, log_every=50, eval_every=0, sample_tokens=0)
+    config = gptjax.load_config("shakespeare_fast")
+    config.model.update(num_layers=3, d_model=96, num_heads=3, context_length=64, init_std=0.06)
+    config.optimizer.update(learning_rate=1.5e-2, decay_fraction=0.7)
+    config.train.update(steps=1100, batch_size=32)
     return config
