@@ -1,0 +1,105 @@
+"""What each release stored still opens, resumes and gives the same outputs. What a later one stores is refused."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+from fixtures.make import PAUSE, config_of, losses, outputs_of_corpus, outputs_of_model
+from runs import snapshot
+
+import gptjax
+from gptjax.data.tokenizer import ByteTokenizer
+from gptjax.data.vocabulary import TRAINERS
+
+RELEASES = sorted(path.parent for path in Path(__file__).parent.glob("fixtures/*/recorded.json"))
+
+
+@pytest.fixture(params=RELEASES, ids=lambda folder: folder.name)
+def recorded(request, tmp_path, monkeypatch):
+    """The outputs that a release recorded. The current folder becomes a copy of its files."""
+    monkeypatch.chdir(shutil.copytree(request.param, tmp_path / "copy"))
+    return json.loads(Path("recorded.json").read_text())
+
+
+def test_the_first_release_is_among_them():
+    assert "0.1.0" in [folder.name for folder in RELEASES]
+
+
+@pytest.mark.parametrize("name", ["prepared", "words", "mixture"])
+def test_prepared_data_opens(recorded, name):
+    assert outputs_of_corpus(name) == recorded["corpora"][name]
+
+
+@pytest.mark.parametrize("name", ["adamw", "muon", "float32", "int8"])
+def test_a_model_gives_its_recorded_logits(recorded, name):
+    assert outputs_of_model(name) == pytest.approx(recorded["logits"][name], abs=1e-3 if name == "int8" else 1e-5)
+
+
+@pytest.mark.parametrize("name", [pytest.param("adamw", marks=pytest.mark.slow), "muon"])
+def test_a_run_resumes_to_its_recorded_end(recorded, name):
+    run = recorded["runs"][name]
+    assert len(losses(name)) == PAUSE
+    result = gptjax.train(config_of(run["settings"]), name)
+    assert [start["step"] for start in json.loads(Path(name, "run.json").read_text())["starts"]] == [0, PAUSE]
+    assert losses(name) == pytest.approx(run["losses"], abs=1e-4)
+    assert result.val_loss == pytest.approx(run["val_loss"], abs=1e-4)
+
+
+def test_a_finished_sweep_is_recognised(recorded):
+    sweep, before = recorded["sweep"], snapshot(Path("sweep"))
+    runs = gptjax.sweep(config_of(sweep["settings"]), "sweep", sweep["grid"])
+    assert [(run.status, run.val_loss) for run in runs] == [("finished", loss) for loss in sweep["val_losses"]]
+    assert snapshot(Path("sweep")) == before
+
+
+USES = {
+    "load": lambda folder, _: gptjax.load(folder),
+    "resume": lambda folder, recorded: gptjax.train(config_of(recorded["runs"][folder]["settings"]), folder),
+    "read": lambda folder, _: gptjax.prepare(config_of({"data.source": folder})),
+    "continue": lambda folder, _: gptjax.prepare(gptjax.load_config("toy"), folder),
+    "sweep": lambda folder, r: gptjax.sweep(config_of(r["sweep"]["settings"]), folder, r["sweep"]["grid"]),
+    "report": lambda folder, _: gptjax.report(folder, samples=0),
+}
+
+
+@pytest.mark.parametrize(
+    ("file", "use"),
+    [
+        ("adamw/config.json", "load"),
+        ("adamw/config.json", "resume"),
+        ("adamw/run.json", "resume"),
+        ("adamw/tokenizer/gptjax_tokenizer.json", "load"),
+        ("float32/config.json", "load"),
+        ("int8/config.json", "load"),
+        ("int8/tokenizer/gptjax_tokenizer.json", "load"),
+        ("prepared/preparation.json", "continue"),
+        ("prepared/corpus.json", "read"),
+        ("prepared/tokenizer/gptjax_tokenizer.json", "read"),
+        ("mixture/corpus.json", "read"),
+        ("mixture/source-1/corpus.json", "read"),
+        ("sweep/*/sweep.json", "sweep"),
+        ("sweep/*/sweep.json", "report"),
+        ("sweep/*/run.json", "report"),
+    ],
+)
+def test_a_newer_format_is_refused_and_left_as_it_is(recorded, file, use):
+    path = min(Path().glob(file))
+    path.write_text(json.dumps({"format_version": 1000, "format": "gptjax"}))
+    before = snapshot(Path())
+    with pytest.raises(gptjax.Error, match=rf"{path.name} has format 1000, but this gptjax reads up to \d+. Upgrade"):
+        USES[use](path.parts[0], recorded)
+    assert snapshot(Path()) == before
+
+
+@pytest.mark.slow
+def test_a_run_keeps_its_tokenizer_under_another_sentencepiece(train, tmp_path, monkeypatch):
+    """Its versions 0.2.2 and 0.2.3 train different unigram models on the same text."""
+    settings = {"data__tokenizer": "bpe", "data__vocab_size": 280}
+    train(tmp_path / "run", **settings, train__stop_after=1)
+    record = json.loads((tmp_path / "run/run.json").read_text())
+    record["starts"][0]["versions"]["sentencepiece"] = "0.0.1"
+    (tmp_path / "run/run.json").write_text(json.dumps(record))
+    monkeypatch.setenv("GPTJAX_CACHE", str(tmp_path / "another machine"))
+    monkeypatch.setitem(TRAINERS, "bpe", lambda *_: ByteTokenizer())
+    assert train(tmp_path / "run", **settings).status == "finished"
