@@ -19,5 +19,6 @@ def get_config(variant: str = "full") -> ConfigDict:
     config.train.update(keep_checkpoints=100, keep_best=False, checkpoint_minutes=0)
     if variant == "quick":
         config.model.update(num_layers=1, d_model=64, context_length=32)
-        config.train.update(steps=200, checkpoint_every=100)
+        config.optimizer.learning_rate = 1.5e-2
+        config.train.update(steps=400, checkpoint_every=200)
     return config

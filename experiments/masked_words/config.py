@@ -22,5 +22,6 @@ def get_config(variant: str = "full") -> ConfigDict:
     if variant == "quick":
         config.model.update(num_layers=1, d_model=32, num_heads=2)
         config.data.vocab_size = 256
-        config.train.update(steps=300, batch_size=32, checkpoint_every=0)
+        config.optimizer.learning_rate = 2e-2
+        config.train.update(steps=700, batch_size=32, checkpoint_every=0)
     return config
