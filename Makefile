@@ -4,6 +4,8 @@ BIN = $(VENV)/bin
 PIP = -m pip install --quiet --disable-pip-version-check --no-compile
 WORKERS ?= 2
 PYTEST = -m pytest -q -n $(WORKERS) --dist=loadfile $(PYTEST_FLAGS)
+# The quick tests mostly compile, and take half as long without LLVM's optimizer. `make test` keeps it.
+COMPILE_FAST = XLA_FLAGS=--xla_backend_optimization_level=0
 # uv builds the environments with other versions, since it can choose the lowest and can find another Python.
 UV = $(VENV)-uv/bin/uv
 OLDEST_PYTHON ?= 3.11
@@ -29,10 +31,10 @@ test-slow: $(VENV)/has-test $(VENV)/has-reference $(VENV)/has-eval $(VENV)/has-n
 test-all: test test-slow  ## Also the tests against PyTorch, real models and the data in GPTJAX_DATA.
 
 test-oldest: $(VENV)-oldest/has-test  ## The quick tests, with Python and every dependency at its lower bound.
-	$(<D)/bin/python $(PYTEST) -m "not slow"
+	$(COMPILE_FAST) $(<D)/bin/python $(PYTEST) -m "not slow"
 
 test-newest: $(VENV)-newest/has-test  ## The quick tests, with the newest releases that the bounds allow.
-	$(<D)/bin/python $(PYTEST) -m "not slow"
+	$(COMPILE_FAST) $(<D)/bin/python $(PYTEST) -m "not slow"
 
 lint: $(VENV)/has-lint
 	$(BIN)/ruff check .

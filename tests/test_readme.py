@@ -44,7 +44,7 @@ def blocks():
 def commands(script):
     """The arguments of each call to gptjax."""
     for line in script.replace("\\\n", " ").splitlines():
-        if call := re.search(r"(?:^|[|;&] *|\.venv/bin/)(?:gptjax|python -m gptjax\.main) (.*)", line):
+        if call := re.search(r"(?:^|[|;&] *|\.venv/bin/)(?:gptjax|python -m gptjax\.main) ([^>|]*)", line):
             yield shlex.split(call[1], comments=True)
 
 
@@ -53,7 +53,7 @@ def test_the_readmes_flags_and_keys_exist(monkeypatch):
     calls = [call for _, script in blocks() for call in commands(script) if "--help" not in call]
     assert calls
     for args in map(main.parse, calls):
-        if getattr(args, "config", None):
+        if getattr(args, "config", None) and not any(f"> {args.config}" in script for _, script in blocks()):
             gptjax.load_config(args.config, args.overrides)
 
 
