@@ -92,7 +92,11 @@ def tpu_devices(name: str) -> list[Any]:
     """The devices of a slice such as `v5e-8`, for `Trainer` to compile for. They can run nothing."""
     chip, chips = parse_hardware(name)
     require(chip in _LARGEST_SLICE, f"Only TPUs can be compiled for from afar. Run this on the {chip} machine itself.")
-    require(importlib.util.find_spec("libtpu"), 'This needs the TPU compiler. Run: pip install "jax[tpu]<0.13"')
+    require(
+        importlib.util.find_spec("libtpu"),
+        'This needs the TPU compiler, which the tpu extra installs, as does: pip install "jax[tpu]<0.13". '
+        "Without --compile, plan gives an estimate.",
+    )
     if not has_tpu():  # Left alone, libtpu asks the cloud's metadata server where it is.
         os.environ.update(TPU_SKIP_MDS_QUERY="1", ENABLE_RUNTIME_UPTIME_TELEMETRY="0", ALLOW_MULTIPLE_LIBTPU_LOAD="1")
         os.environ.update(TPU_ACCELERATOR_TYPE="v5litepod-8", TPU_WORKER_HOSTNAMES="localhost", TPU_LOG_DIR="disabled")

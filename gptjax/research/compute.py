@@ -10,6 +10,7 @@ from gptjax.config import Config
 from gptjax.model import Execution, Params, count_parameters
 from gptjax.model.flops import matrix_parameters
 from gptjax.ops.attention import BLOCK_ROWS
+from gptjax.ops.orthogonalize import ROUNDS
 
 # What each thing costs a CPU, in the FLOPs that `matmul_rate` gets through in the same time. These are fitted to
 # steps on one machine; experiments/benchmarks/predicted_time.py shows how they do on another.
@@ -34,12 +35,18 @@ def cpu_work(config: Config, specs: Params, remat: str) -> dict[str, float]:
     seen = (T + min(config.train.attention_block or BLOCK_ROWS, T)) / 2 * (c.architecture == "gpt")
     again = 4 / 3 if remat == "full" else 1
     return {
-        "dense": 6 * matrix_parameters(specs) * tokens * again,
+        "dense": 6 * matrix_parameters(specs) * tokens * again + (config.optimizer.name == "muon") * _muon_flops(specs),
         "attention": 12 * c.num_layers * c.num_heads * c.head_width * seen * tokens * again,
         "activations": (c.num_layers * (4 * c.d_model + c.mlp_width + c.num_heads * seen) + c.vocabulary) * tokens,
         "parameters": count_parameters(specs),
         "layers": c.num_layers,
     }
+
+
+def _muon_flops(specs: Params) -> float:
+    """Each round takes two products with the matrix, and one of its smaller Gram matrix with itself."""
+    matrices = [(spec.size, *sorted(spec.shape[-2:])) for spec in jax.tree.leaves(specs) if spec.role == "matrix"]
+    return sum(ROUNDS * size * short * (4 + 2 * short / long) for size, short, long in matrices)
 
 
 def cpu_step_work(config: Config, specs: Params, remat: str) -> float:

@@ -48,10 +48,12 @@ class Plan:
 
     hardware: str
     devices: int
+    dtype: str
     peak_flops: float
     peak_measured: bool
     mfu: float
     seconds: float
+    bfloat16_seconds: float | None
     cost: float | None
 
     mesh: dict[str, int]
@@ -134,10 +136,12 @@ def make_plan(
         epochs_exact=bool(size and size.exact),
         hardware=hardware or f"this machine's {devices.example.device_kind}",
         devices=devices.count,
+        dtype=train.dtype,
         peak_flops=peak,
         peak_measured=not chip,
         mfu=mfu or ASSUMED_MFU,
         seconds=seconds,
+        bfloat16_seconds=seconds * peak / (chip.bfloat16 * devices.count) if chip else None,
         cost=None if price is None else price * seconds / 3600,
         mesh=dict(zip(sharding.MESH_AXES, layout.mesh, strict=True)),
         microbatch_size=layout.microbatch_size,

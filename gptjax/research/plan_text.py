@@ -39,8 +39,10 @@ def _compute(plan: Plan) -> str:
         f"          {plan.tokens / plan.optimal_tokens:.1%} of the compute-optimal {quantity(plan.optimal_tokens)}"
         f" ({OPTIMAL_TOKENS_A_PARAMETER} a parameter)",
         f"FLOPs:    {plan.flops_per_token:.3g} a token, {plan.flops:.3g} in all",
-        f"Time:     {duration(plan.seconds)} on {plan.hardware}, assuming {plan.mfu:.0%} of {peak}",
+        f"Time:     {duration(plan.seconds)} on {plan.hardware} in {plan.dtype}, assuming {plan.mfu:.0%} of {peak}",
     ]
+    if plan.bfloat16_seconds and plan.bfloat16_seconds < 0.9 * plan.seconds:
+        lines.append(f"          {duration(plan.bfloat16_seconds)} with --config.train.dtype=bfloat16")
     return "\n".join(lines + [f"Cost:     {plan.cost or 0:,.2f}"] * (plan.cost is not None))
 
 

@@ -15,6 +15,7 @@ from gptjax.config import Config, build
 from gptjax.hardware import parse_hardware
 from gptjax.main import main
 from gptjax.model import build_model
+from gptjax.research.compute import cpu_work
 from gptjax.storage.models import export_model
 
 
@@ -103,6 +104,28 @@ def test_time_and_cost():
     flops = 19_560 * 512 * 1024 * (6 * (12 * 12 * 768**2 + 50_257 * 768) + 12 * 12 * 768 * 1024)
     assert found.seconds == pytest.approx(flops / (0.5 * 8 * 989.4e12))
     assert found.cost == pytest.approx(20 * found.seconds / 3600)
+
+
+def test_float32_names_the_time_that_bfloat16_would_take():
+    slow, fast = (gptjax.plan(gptjax.load_config("125m", {"train.dtype": t}), "v5e-8") for t in ("float32", "bfloat16"))
+    assert slow.bfloat16_seconds == pytest.approx(fast.seconds) == pytest.approx(slow.seconds / 6)
+    assert "train.dtype=bfloat16" in str(slow) and "train.dtype=bfloat16" not in str(fast)
+
+
+@pytest.mark.parametrize(("steps", "epochs"), [(5_000, 1), (40_000, 40_000 * 512 * 1024 / 10e9)])
+def test_a_run_longer_than_fineweb_repeats_it(steps, epochs):
+    plan = gptjax.plan(gptjax.load_config("125m", {"train.steps": steps}), "v5e-8")
+    assert plan.epochs == pytest.approx(epochs, rel=0.02)
+
+
+def test_a_cpus_work_counts_muons_products():
+    def dense(name):
+        config = build(Config, gptjax.load_config("shakespeare_fast", {"optimizer.name": name}))
+        return cpu_work(config, build_model(config.model).specs(), "none")["dense"]
+
+    # Two layers, five rounds, and three products: four square matrices of 64, and two of 64 x 256.
+    products = 4 * 3 * 64**3 + 2 * (2 * 64 * 64 * 256 + 64**3)
+    assert dense("muon") - dense("adamw") == 2 * 5 * 2 * products
 
 
 def test_a_mixture_takes_the_vocabulary_of_its_prepared_source(tmp_path):
