@@ -16,6 +16,5 @@ def get_config() -> ConfigDict:
     config.data.update(source="python_stdlib", tokenizer="bpe", vocab_size=2048)
     config.optimizer.update(name="muon", learning_rate=8e-3, muon_momentum=0.9)
     config.optimizer.update(warmup_steps=0, schedule="linear", final_fraction=0.0)
-    config.train.update(steps=600, batch_size=16, eval_every=200, eval_tokens=16_384)
-    config.train.update(sample_prompts=("def ", "class "), sample_tokens=60)
+    config.train.update(steps=600, batch_size=16, eval_every=200, eval_tokens=16_384, sample_tokens=120)
     return config

@@ -23,3 +23,5 @@ def run(args: argparse.Namespace) -> None:
         print_json(export._asdict())
     else:
         print(console.printable(f"Wrote {console.size(export.bytes)} to {export.path}"))
+        if args.format == "hf":
+            console.note("Load it with AutoModelForCausalLM and AutoTokenizer, from transformers 5.27 or later.")

@@ -8,6 +8,7 @@ from gptjax.training.loop import Loop
 
 # Up to about four epochs, repeated text is nearly as good as new (Muennighoff et al., 2023).
 MANY_EPOCHS = 4
+FEW_VALIDATION_TOKENS = 4096  # A few documents at most, whose loss may be far from the rest's.
 
 
 def brief(loop: Loop, asked: Config, stored: Config | None, step: int) -> None:
@@ -19,13 +20,15 @@ def brief(loop: Loop, asked: Config, stored: Config | None, step: int) -> None:
     mesh = ", ".join(f"{name} {size}" for name, size in trainer.mesh.shape.items())
     passes = f" in {trainer.passes} passes" if trainer.passes > 1 else ""
     final = loop.final_windows
+    extent = "the whole split" if final.whole else "the cap of train.final_eval_tokens"
+    if final.tokens != loop.windows.tokens:
+        extent = f"at the end {final.tokens:,}, {extent}"
     note(
         f"Model:    {trainer.parameters:,} parameters; {model.num_layers} layers, width {model.d_model}, "
         f"context {model.context_length}, vocabulary {model.vocab_size:,}\n"
         f"Training: {train.steps:,} steps of {train.batch_size} x {config.sequence_length} tokens{passes}; "
         f"{quantity(train.steps * config.tokens_per_step)} tokens, {epochs:.2f} epochs\n"
-        f"Validation: {loop.windows.tokens:,} tokens; at the end, "
-        f"{'the whole split, ' if final.whole else 'the cap of train.final_eval_tokens, '}{final.tokens:,}\n"
+        f"Validation: {loop.windows.tokens:,} targets; {extent}\n"
         f"Devices:  {len(trainer.devices)} x {device.device_kind}{hosts}"
         f"{f' ({mesh})' if len(trainer.devices) > 1 else ''}; {train.dtype}; {execution.attention} attention\n"
         f"Workdir:  {loop.workdir.path}"
@@ -45,6 +48,9 @@ def brief(loop: Loop, asked: Config, stored: Config | None, step: int) -> None:
             f"A warmup of {asked.optimizer.warmup_steps:,} steps does not fit inside {train.steps:,}, "
             f"so it takes {config.optimizer.warmup_steps:,}."
         )
+    if final.whole and final.tokens < FEW_VALIDATION_TOKENS:
+        remedy = "Give data.val_source more text" if config.data.val_source else "A higher data.val_fraction helps"
+        note(f"So little validation text may be untypical, which makes its loss a rough guide. {remedy}.")
     if epochs > MANY_EPOCHS:
         warn(
             f"this run repeats its data {epochs:,.1f} times, and may memorise it. "

@@ -15,6 +15,7 @@ def test_json_is_all_that_stdout_holds(run_file, unbroken, tmp_path):
     assert json.loads(stdout) == expected | {"workdir": str(tmp_path / "runs/small"), "status": "finished"}
     assert f"step {STEPS}/{STEPS}" in stderr
     assert "\x1b" not in stderr
+    assert "its loss a rough guide. A higher data.val_fraction helps." in stderr
 
 
 def test_a_finished_run_ends_with_samples(run_file, unbroken, capsys):
