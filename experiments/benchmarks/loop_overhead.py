@@ -1,4 +1,4 @@
-"""Times a real run, with its data, logs and saves, beside the bare step on a batch that is already on the device.
+"""Times a real run, with its data and logs, beside the bare step on a batch that is already on the device.
 
 They take turns in one process: after each `--turn` steps of the run, the bare step gets as many.
 """
@@ -51,8 +51,8 @@ def compare(name, turn, rounds):
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--config", default="tiny")
-    parser.add_argument("--turn", type=int, default=50)
-    parser.add_argument("--rounds", type=int, default=12)
+    parser.add_argument("--turn", type=int, default=10)
+    parser.add_argument("--rounds", type=int, default=100)
     args = parser.parse_args()
     gptjax.configure()
     compare(args.config, args.turn, args.rounds)
