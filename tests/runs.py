@@ -71,7 +71,9 @@ def snapshot(folder):
 
 
 def spawn(*arguments, devices=1, env=None, program=("-m", "gptjax.main"), **options):
-    env = os.environ | {"XLA_FLAGS": f"--xla_force_host_platform_device_count={devices}"} | (env or {})
+    # This process's flags go along: the child must compile alike if its numbers are to match to the last bit.
+    xla_flags = f"{os.environ.get('XLA_FLAGS', '')} --xla_force_host_platform_device_count={devices}".strip()
+    env = os.environ | {"XLA_FLAGS": xla_flags} | (env or {})
     command = [sys.executable, *program, *map(str, arguments)]
     return subprocess.Popen(command, env=env, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True, **options)
 
