@@ -79,5 +79,6 @@ def learning_rate(config: OptimizerConfig, steps: int, step: jax.Array) -> jax.A
     warmup = config.warmup_steps
     start = max(warmup, 1)
     height = SCHEDULES[config.schedule]((step - start) / max(steps - start, 1), config)
+    height = jnp.maximum(height, 0)  # XLA divides by a rounded reciprocal, which can overshoot the end.
     decayed = config.final_fraction + (1 - config.final_fraction) * height
     return config.learning_rate * jnp.where(step < warmup, step / start, decayed)

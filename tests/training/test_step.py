@@ -134,3 +134,11 @@ def test_float32_asks_for_true_float32_in_every_product(precision, exact):
 def test_schedules(schedule, rates):
     config = OptimizerConfig(learning_rate=2.0, warmup_steps=10, final_fraction=0.1, schedule=schedule)
     np.testing.assert_allclose(learning_rate(config, 110, np.array(list(rates))), list(rates.values()), rtol=1e-5)
+
+
+@pytest.mark.parametrize("schedule", ["cosine", "linear", "wsd"])
+def test_a_compiled_schedule_never_goes_below_zero(schedule):
+    config = OptimizerConfig(learning_rate=2.0, warmup_steps=0, final_fraction=0.0, schedule=schedule)
+    lengths = np.arange(3380, 3400)
+    last = jax.jit(lambda ends: [learning_rate(config, int(n), end) for n, end in zip(lengths, ends, strict=True)])
+    assert all(0 <= rate < 1e-6 for rate in last(list(lengths)))
