@@ -18,6 +18,7 @@ from gptjax.errors import require
 from gptjax.files import PathLike, as_path, is_remote, write_json
 from gptjax.research import workers
 from gptjax.research.results import ENTRY, label, read_entry, read_run
+from gptjax.research.slots import Slot, find_slots
 from gptjax.storage.workdir import FORMAT_VERSION, is_workdir
 from gptjax.training.resume import shapes_learning
 from gptjax.training.run import with_source_model
@@ -78,7 +79,7 @@ def run_sweep(
     root = as_path(workdir)
     require(not root.exists() or root.is_dir(), f"--workdir={workdir} is a file. Name a folder.")
     require(not is_workdir(root), f"{workdir} holds a single run. Give the sweep a --workdir of its own.")
-    slots = workers.slots(parallel) if parallel else None
+    slots = find_slots(parallel) if parallel else None
     variants = list(enumerate(expand(base, grid, runs)))
     if index is not None:
         require(0 <= index < len(variants), f"--index={index} must be from 0 to {len(variants) - 1}.")
@@ -94,7 +95,7 @@ def run_sweep(
     return [run.result() for run in planned]
 
 
-def _train(runs: list[_Planned], slots: list[workers.Slot] | None) -> None:
+def _train(runs: list[_Planned], slots: list[Slot] | None) -> None:
     jobs = [workers.Job(run.name, as_dict(run.config), run.corpus.path, str(run.path)) for run in runs]
     counter = itertools.count(1)
 

@@ -15,6 +15,7 @@ from gptjax.config import Config
 from gptjax.files import as_path
 from gptjax.main import main
 from gptjax.research import workers
+from gptjax.research.slots import Slot, find_slots
 from gptjax.research.sweep import expand
 from gptjax.storage.claim import claim
 
@@ -191,7 +192,7 @@ def test_killed_midway_and_run_again_it_ends_with_the_same_numbers(run_file, con
 
 def test_each_worker_gets_one_device(monkeypatch, tmp_path):
     def seen(name, parallel=True):
-        return [slot.env[name] for slot in workers.slots(parallel)]
+        return [slot.env[name] for slot in find_slots(parallel)]
 
     monkeypatch.delenv("JAX_PLATFORMS")
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
@@ -202,9 +203,9 @@ def test_each_worker_gets_one_device(monkeypatch, tmp_path):
     assert seen("CUDA_VISIBLE_DEVICES", 2) == ["GPU-a", "GPU-b"]
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "4,6")
     assert seen("CUDA_VISIBLE_DEVICES") == ["4", "6"]
-    assert workers.slots(1) == [workers.Slot()]
+    assert find_slots(1) == [Slot()]
     with pytest.raises(gptjax.Error, match="2 devices"):
-        workers.slots(3)
+        find_slots(3)
     monkeypatch.setattr(runtime, "tpu_chips", lambda: 4)
     assert seen("TPU_VISIBLE_CHIPS") == ["0", "1", "2", "3"]
     assert len(set(seen("TPU_PROCESS_PORT"))) == 4
