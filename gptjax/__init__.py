@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from gptjax.config import load_config as load_config
     from gptjax.data import Batch as Batch
     from gptjax.extensions import register as register
+    from gptjax.gpu_compiler import gpu_devices as gpu_devices
     from gptjax.hardware import tpu_devices as tpu_devices
     from gptjax.hosts import connect as connect
     from gptjax.inference import LanguageModel as LanguageModel
@@ -43,6 +44,7 @@ _HOMES = {
     "connect": "hosts",
     "default_config": "config",
     "fit_scaling_law": "api",
+    "gpu_devices": "gpu_compiler",
     "load": "inference",
     "load_config": "config",
     "plan": "api",

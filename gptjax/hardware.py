@@ -91,7 +91,7 @@ def _topology(chip: str, chips: int) -> tuple[int, ...] | None:
 def tpu_devices(name: str) -> list[Any]:
     """The devices of a slice such as `v5e-8`, for `Trainer` to compile for. They can run nothing."""
     chip, chips = parse_hardware(name)
-    require(chip in _LARGEST_SLICE, f"Only TPUs can be compiled for from afar. Run this on the {chip} machine itself.")
+    require(chip in _LARGEST_SLICE, f"{name} is no TPU. For a GPU, use gptjax.gpu_devices.")
     require(
         importlib.util.find_spec("libtpu"),
         'This needs the TPU compiler, which the tpu extra installs, as does: pip install "jax[tpu]<0.13". '
