@@ -6,22 +6,39 @@ import platform
 import sys
 from pathlib import Path
 
+from gptjax import xla_flags
 from gptjax.files import cache_dir
 
 # From glibc's malloc.h.
 _M_TRIM_THRESHOLD, _M_TOP_PAD, _M_MMAP_MAX, _M_ARENA_MAX = -1, -2, -4, -8
 _GOOGLE_PCI_VENDOR = "0x1ae0"
-_TPU_PCI_DEVICES = {"0x0027", "0x0056", "0x005e", "0x0062", "0x0063", "0x006f", "0x0076", "0x007c", "0x0083"}
+_PCI_DEVICES = Path("/sys/bus/pci/devices")
+_TPU_GENERATIONS = {  # By PCI device, as in jax/_src/hardware_utils.py.
+    "0x0027": "v3",
+    "0x0056": "plc",
+    "0x005e": "v4",
+    "0x0062": "v5p",
+    "0x0063": "v5e",
+    "0x006f": "v6e",
+    "0x0076": "7x",
+    "0x007c": "8t",
+    "0x0083": "8i",
+}
 
 
 def configure(allocator: bool = True) -> None:
     """Tunes this process as the command line does. Call it first, before JAX computes anything.
 
-    Compiled programs are cached in `GPTJAX_CACHE`. With `allocator`, on a Linux machine without an
-    accelerator, freed memory is kept for reuse: otherwise glibc hands XLA's large buffers back to the kernel
-    after each step, and a third of the next step goes to page faults.
+    Compiled programs are cached in `GPTJAX_CACHE`. A GPU or TPU gets the XLA flags that suit it, except those that
+    the environment sets already. With `allocator`, on a Linux machine without an accelerator, freed memory is
+    kept for reuse: otherwise glibc hands XLA's large buffers back to the kernel after each step, and a third of
+    the next step goes to page faults.
     """
-    if allocator and platform.libc_ver()[0] == "glibc" and not (has_tpu() or has_nvidia_gpu()):
+    if tpus := _tpus():
+        xla_flags.set_for_tpu(tpus[0])
+    elif has_nvidia_gpu():
+        xla_flags.set_for_gpu()
+    elif allocator and platform.libc_ver()[0] == "glibc":
         mallopt = ctypes.CDLL(None).mallopt
         for option, value in (
             (_M_TRIM_THRESHOLD, -1),
@@ -60,11 +77,14 @@ def has_tpu() -> bool:
 
 
 def tpu_chips() -> int:
-    return sum(
-        vendor.read_text().strip() == _GOOGLE_PCI_VENDOR
-        and vendor.with_name("device").read_text().strip() in _TPU_PCI_DEVICES
-        for vendor in Path("/sys/bus/pci/devices").glob("*/vendor")
-    )
+    return len(_tpus())
+
+
+def _tpus() -> list[str]:
+    """Each chip's generation."""
+    vendors = [path for path in _PCI_DEVICES.glob("*/vendor") if path.read_text().strip() == _GOOGLE_PCI_VENDOR]
+    devices = [vendor.with_name("device").read_text().strip() for vendor in vendors]
+    return [_TPU_GENERATIONS[device] for device in devices if device in _TPU_GENERATIONS]
 
 
 def has_nvidia_gpu() -> bool:
