@@ -78,13 +78,13 @@ class TrainConfig(Extensible):
     deterministic: bool = False
     """Make GPU runs repeat bit for bit, at some cost in speed. CPU and TPU runs always do."""
     remat: str = "none"
-    """What a block recomputes in the backward pass: `none`, all but its `matmuls`, or `full`."""
+    """What a block recomputes in the backward pass: `none`, all but its `matmuls` and attention, or `full`."""
     scan_layers: bool | None = None
-    """Compile one block and loop over it. Unset: on TPUs, above 24 layers, or with `remat`."""
+    """Compile one block and loop over it. Unset: above 24 layers, with `remat`, or on TPUs with `fsdp`."""
     attention_kernel: str = "auto"
     """`auto`, `plain`, `blocked`, `cudnn` or `splash`."""
     attention_block: int | None = None
-    """The most tokens in a block of the `blocked` and `splash` kernels. Unset: 256 and 512."""
+    """The most tokens in a block of the `blocked` and `splash` kernels. Unset: 256 and 1,024."""
     log_every: int = 10
     """Steps between lines of metrics. The first and the last step are always logged."""
     eval_every: int = 250

@@ -17,13 +17,16 @@ from gptjax.model.base import Execution, Model
 from gptjax.model.cache import Cache
 from gptjax.model.layers import MLP, Attention, Norm, dropout, fold_in
 from gptjax.model.weights import Params, weight
+from gptjax.ops.accelerators import is_attention_result
 from gptjax.ops.attention import KERNELS
 from gptjax.ops.cross_entropy import Head
-from gptjax.ops.linear import embed
+from gptjax.ops.linear import embed, embed_by_product
 from gptjax.sharding import constrain
 
 _SAVED_BY_REMAT = {
-    "matmuls": jax.checkpoint_policies.dots_with_no_batch_dims_saveable,
+    "matmuls": jax.checkpoint_policies.save_from_both_policies(
+        jax.checkpoint_policies.dots_with_no_batch_dims_saveable, is_attention_result
+    ),
     "full": jax.checkpoint_policies.nothing_saveable,
 }
 
@@ -70,7 +73,8 @@ class GPT(Model):
             positions_BT = jnp.arange(tokens_BT.shape[1])[None]
 
         table_VD = weight(self, "token_embedding", (V, D), ("vocab", "embed"), "embedding", c.init_std)
-        x_BTD = embed(table_VD, tokens_BT)
+        by_product = (self.execution.platform, self.execution.dtype) == ("tpu", "bfloat16")
+        x_BTD = (embed_by_product if by_product else embed)(table_VD, tokens_BT)
         if c.positions == "learned":
             shape = (c.context_length, D)
             table_TD = weight(self, "position_embedding", shape, (None, "embed"), "position", c.init_std)

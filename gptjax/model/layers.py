@@ -11,7 +11,9 @@ from gptjax import extensions
 from gptjax.config import ModelConfig
 from gptjax.model.cache import Cache
 from gptjax.model.weights import Role, weight
-from gptjax.ops.linear import project
+from gptjax.ops.barriers import recomputed
+from gptjax.ops.linear import add_bias, project
+from gptjax.ops.norm import normalize
 from gptjax.sharding import constrain
 
 ACTIVATIONS: dict[str, Callable[[jax.Array], jax.Array]] = {
@@ -22,11 +24,6 @@ ACTIVATIONS: dict[str, Callable[[jax.Array], jax.Array]] = {
 }
 
 
-def recomputed(function: Callable[..., jax.Array]) -> Callable[..., jax.Array]:
-    """For cheap steps: the backward pass keeps only the inputs. A scan would store every value in between."""
-    return jax.checkpoint(function, prevent_cse=False)
-
-
 class Linear(nn.Module):
     width: int
     axes: tuple[str, str]
@@ -34,36 +31,22 @@ class Linear(nn.Module):
     std: float
 
     @nn.compact
-    def __call__(self, x: jax.Array) -> jax.Array:
+    def __call__(self, x: jax.Array) -> tuple[jax.Array, jax.Array | None]:
+        """The product and the bias that it still lacks, so that the next step can add it on its way."""
         y = project(x, weight(self, "kernel", (x.shape[-1], self.width), self.axes, "matrix", self.std))
-        if not self.bias:
-            return y
-        # Added in float32, so that its gradient is summed over the tokens in float32 too.
-        return (y + weight(self, "bias", (self.width,), self.axes[1:], "bias")).astype(y.dtype)
+        return y, weight(self, "bias", (self.width,), self.axes[1:], "bias") if self.bias else None
 
 
 class Norm(nn.Module):
-    """LayerNorm or RMSNorm over the last axis, in float32 whatever the activations' type."""
-
     config: ModelConfig
     kind: str
 
     @nn.compact
     def __call__(self, x: jax.Array) -> jax.Array:
         centred, shape = self.kind == "layernorm", x.shape[-1:]
-        scale = weight(self, "scale", shape, (None,), "norm") if self.config.norm_scale else 1.0
+        scale = weight(self, "scale", shape, (None,), "norm") if self.config.norm_scale else None
         bias = weight(self, "bias", shape, (None,), "bias") if centred and self.config.norm_bias else None
-
-        @recomputed
-        def normalize(x: jax.Array, scale: jax.Array, bias: jax.Array | None) -> jax.Array:
-            # Rows and positions as one axis: CPUs reduce ten times slower beside an axis of size 1.
-            y = x.astype(jnp.float32).reshape(-1, *x.shape[2:])
-            if centred:
-                y -= y.mean(axis=-1, keepdims=True)
-            y = y * jax.lax.rsqrt(jnp.square(y).mean(axis=-1, keepdims=True) + self.config.norm_eps) * scale
-            return (y if bias is None else y + bias).astype(x.dtype).reshape(x.shape)
-
-        return normalize(x, scale, bias)
+        return normalize(x, scale, bias, centred, self.config.norm_eps)
 
 
 class Layer(nn.Module):
@@ -74,11 +57,15 @@ class Layer(nn.Module):
     @nn.nowrap
     def linear(self, name: str, x: jax.Array, width: int, axes: tuple[str, str], bias: bool = False) -> jax.Array:
         """A projection. One whose second axis is `embed` writes to the residual stream, and starts smaller."""
+        return add_bias(*self._linear(name, width, axes, bias)(x))
+
+    @nn.nowrap
+    def _linear(self, name: str, width: int, axes: tuple[str, str], bias: bool) -> Linear:
         c = self.config
         std = c.init_std * c.width_ratio**-0.5
         if axes[1] == "embed":  # GPT-2's rule keeps the stream's initial variance independent of depth.
             std *= 0 if c.zero_init else (2 * c.num_layers) ** -0.5
-        return Linear(width, axes, bias, std, name=name, parent=self)(x)
+        return Linear(width, axes, bias, std, name=name, parent=self)
 
     @nn.nowrap
     def weight(self, name: str, shape: tuple[int, ...], role: Role = "bias") -> jax.Array:
@@ -145,11 +132,16 @@ class MLP(Layer):
         if extension := extensions.find("mlp", c.mlp):
             return extension(self, x_BTD).astype(x_BTD.dtype)
 
-        def widen(name: str) -> jax.Array:
-            return constrain(self.linear(name, x_BTD, c.mlp_width, ("embed", "mlp"), c.mlp_bias), "batch", None, "mlp")
+        def widen(name: str) -> tuple[jax.Array, jax.Array | None]:
+            y_BTF, bias_F = self._linear(name, c.mlp_width, ("embed", "mlp"), c.mlp_bias)(x_BTD)
+            return constrain(y_BTF, "batch", None, "mlp"), bias_F
 
-        activation = recomputed(ACTIVATIONS[c.mlp])
-        hidden_BTF = activation(widen("gate")) * widen("up") if c.mlp == "swiglu" else activation(widen("up"))
+        @recomputed
+        def activate(first: tuple, second: tuple | None = None) -> jax.Array:
+            y_BTF = ACTIVATIONS[c.mlp](add_bias(*first))
+            return y_BTF * add_bias(*second) if second else y_BTF
+
+        hidden_BTF = activate(widen("gate"), widen("up")) if c.mlp == "swiglu" else activate(widen("up"))
         return self.linear("down", hidden_BTF, c.d_model, ("mlp", "embed"), c.mlp_bias)
 
 

@@ -20,7 +20,8 @@ class Hidden(nn.Module):
     @nn.compact
     def __call__(self, x_BTD: jax.Array) -> jax.Array:
         c = self.config
-        return jnp.tanh(Linear(c.mlp_width, ("embed", "mlp"), False, c.init_std, name="hidden")(x_BTD))
+        hidden_BTF, _ = Linear(c.mlp_width, ("embed", "mlp"), False, c.init_std, name="hidden")(x_BTD)
+        return jnp.tanh(hidden_BTF)
 
 
 class Toy(Model):

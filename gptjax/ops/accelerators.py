@@ -5,9 +5,11 @@ from typing import Any
 
 import jax
 
-from gptjax.sharding import partition
+from gptjax.sharding import is_split, partition
 
-SPLASH_BLOCK = 512
+SPLASH_BLOCK = 1024
+RESULT_NAME = "attention"  # Marks what a kernel's backward pass needs of its forward one, for `is_attention_result`.
+_SPLASH_TILE = 512  # The keys of a block that are scored at once. It bounds the fast memory that a block takes.
 _LANES = 128
 
 
@@ -17,6 +19,11 @@ def splash_obstacle(device: Any, length: int) -> str | None:
     if length % _LANES:
         return f"splash attention needs a sequence length that is a multiple of {_LANES}"
     return None
+
+
+def splash_block(length: int, most: int | None) -> int:
+    """The largest that divides the length."""
+    return max(n for n in range(_LANES, max(most or SPLASH_BLOCK, _LANES) + 1, _LANES) if length % n == 0)
 
 
 def splash_attention(
@@ -32,12 +39,13 @@ def splash_attention(
 
     def on_device(q: jax.Array, k: jax.Array, v: jax.Array, segments_BT: jax.Array | None) -> jax.Array:
         _, T, H, E = q.shape
-        size = max(n for n in range(_LANES, max(block or SPLASH_BLOCK, _LANES) + 1, _LANES) if T % n == 0)
-        names = ("block_q", "block_kv", "block_q_dkv", "block_kv_dkv", "block_q_dq", "block_kv_dq")
-        sizes: dict[str, Any] = dict.fromkeys(names, size)
+        size = splash_block(T, block)
+        tile = splash_block(size, _SPLASH_TILE)
+        sizes = splash.BlockSizes(size, size, tile, size, size, tile, use_fused_bwd_kernel=True)
         kernel = splash.make_splash_mha_single_device(
             splash.MultiHeadMask([splash.CausalMask((T, T))] * H),
-            block_sizes=splash.BlockSizes(**sizes),
+            block_sizes=sizes,
+            residual_checkpoint_name=RESULT_NAME,
             interpret=interpret,
         )
         segments = None if segments_BT is None else splash.SegmentIds(segments_BT, segments_BT)
@@ -70,14 +78,22 @@ def cudnn_attention(
     return _per_device(on_device, q, k, v, segments_BT)
 
 
+def is_attention_result(primitive: Any, *_: Any, **parameters: Any) -> bool:
+    """A remat policy under which no attention kernel runs its forward pass again."""
+    if primitive.name == "name":
+        return parameters["name"] == RESULT_NAME
+    return primitive.name == "dot_product_attention_fwd_wrapper"  # JAX's cuDNN call gives its results no name.
+
+
 def _per_device(
     kernel: Callable[..., jax.Array], q: jax.Array, k: jax.Array, v: jax.Array, segments_BT: jax.Array | None
 ) -> jax.Array:
     """The partitioner cannot see inside a kernel, so each device is handed its own rows and heads."""
     mesh = jax.sharding.get_abstract_mesh()
-    if mesh.empty or mesh.size == 1:
+    if not is_split(mesh):
         return kernel(q, k, v, segments_BT)
     heads = partition(("batch", None, "heads", None), k.shape, mesh)
     rows = partition(("batch", None), k.shape[:2], mesh)
-    split = jax.shard_map(kernel, in_specs=(heads, heads, heads, rows), out_specs=heads, check_vma=False)
+    axes = set(mesh.axis_names) - set(mesh.manual_axes)
+    split = jax.shard_map(kernel, in_specs=(*[heads] * 3, rows), out_specs=heads, axis_names=axes, check_vma=False)
     return split(q, k, v, segments_BT)

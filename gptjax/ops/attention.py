@@ -9,9 +9,11 @@ from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
+from jax.ad_checkpoint import checkpoint_name
 
 from gptjax.errors import Error
-from gptjax.ops.accelerators import cudnn_attention, cudnn_obstacle, splash_attention, splash_obstacle
+from gptjax.ops.accelerators import RESULT_NAME, cudnn_attention, cudnn_obstacle, splash_attention, splash_obstacle
+from gptjax.ops.barriers import cpu_barrier
 
 BLOCK_ROWS = 256
 _MASKED = -1e30  # Finite, so that a row with nothing to attend to gives no NaN.
@@ -29,7 +31,7 @@ def masked_attention(q_BTHE: jax.Array, k_BSKE: jax.Array, v_BSKE: jax.Array, ma
 def plain_attention(
     q: jax.Array, k: jax.Array, v: jax.Array, segments_BT: jax.Array | None = None, block: int | None = None
 ) -> jax.Array:
-    return masked_attention(q, k, v, _mask(0, q.shape[1], segments_BT))
+    return checkpoint_name(masked_attention(q, k, v, _mask(0, q.shape[1], segments_BT)), RESULT_NAME)
 
 
 def blocked_attention(
@@ -69,8 +71,8 @@ def _blocked_forward(
         sums.append(exponentials.sum(axis=-1, keepdims=True))
         weights.append(exponentials.astype(v_BHTE.dtype))
         outputs.append(_dot("bhts,bhse->bhte", weights[-1], v_BHTE[:, :, :end]))
-    sums_BHT1 = jnp.concatenate(sums, axis=2)
-    out_BHTE = (jnp.concatenate(outputs, axis=2) / sums_BHT1).astype(q_BHTE.dtype)
+    sums_BHT1 = checkpoint_name(jnp.concatenate(sums, axis=2), RESULT_NAME)
+    out_BHTE = checkpoint_name((jnp.concatenate(outputs, axis=2) / sums_BHT1).astype(q_BHTE.dtype), RESULT_NAME)
     return out_BHTE, (q_BHTE, k_BHTE, v_BHTE, out_BHTE, weights, sums_BHT1)
 
 
@@ -87,14 +89,14 @@ def _blocked_backward(blocks: tuple, saved: tuple, d_out_BHTE: jax.Array) -> tup
         d_q.append(_dot("bhts,bhse->bhte", d_scores, k_BHTE[:, :, :end]))
         # Transposed, since CPUs take these products twice as fast with the narrow operand on the left.
         # The barrier keeps XLA from folding the transposes into products that it runs one head at a time.
-        q_BHET, d_BHET = jax.lax.optimization_barrier((q_BHTE[:, :, start:end].mT, d_block.mT))
+        q_BHET, d_BHET = cpu_barrier((q_BHTE[:, :, start:end].mT, d_block.mT))
         d_k.append(_dot("bhet,bhts->bhes", q_BHET, d_scores))
         d_v.append(_dot("bhet,bhts->bhes", d_BHET, weights_BHTS))
 
     def total(parts_BHES: list[jax.Array]) -> jax.Array:
         """A block of keys gets gradient from its own block of queries and from all later ones."""
         sums = [sum(part[..., start:end] for part in parts_BHES[i:]) for i, (start, end) in enumerate(blocks)]
-        return jax.lax.optimization_barrier(jnp.concatenate(sums, axis=3)).swapaxes(2, 3)
+        return cpu_barrier(jnp.concatenate(sums, axis=3)).swapaxes(2, 3)
 
     gradients = jnp.concatenate(d_q, axis=2), total(d_k), total(d_v)
     return (*(gradient.astype(q_BHTE.dtype) for gradient in gradients), None)

@@ -4,6 +4,7 @@ import jax
 import jax.numpy as jnp
 
 from gptjax.ops import int8, one_row
+from gptjax.ops.barriers import cpu_barrier
 from gptjax.ops.int8 import Int8
 
 
@@ -32,12 +33,34 @@ _matmul.defvjp(lambda x_NI, w_IO: (x_NI @ w_IO.astype(x_NI.dtype), (x_NI, w_IO))
 def _weight_gradient(a_NI: jax.Array, b_NO: jax.Array) -> jax.Array:
     """`a.T @ b` in float32. On CPUs it is up to twice as fast with the narrower operand on the left."""
     if a_NI.shape[1] > b_NO.shape[1]:  # The barrier keeps XLA from swapping them back.
-        return jax.lax.optimization_barrier(_weight_gradient(b_NO, a_NI)).T
+        return cpu_barrier(_weight_gradient(b_NO, a_NI)).T
     return jax.lax.dot_general(a_NI, b_NO, (((0,), (0,)), ((), ())), preferred_element_type=jnp.float32)
+
+
+def add_bias(x_O: jax.Array, bias_O: jax.Array | None) -> jax.Array:
+    """In `x`'s type, which lets a GPU add it inside the product. Its gradient is summed in float32."""
+    return x_O if bias_O is None else _add(x_O, bias_O)
+
+
+@jax.custom_vjp
+def _add(x_O: jax.Array, bias_O: jax.Array) -> jax.Array:
+    return x_O + bias_O.astype(x_O.dtype)
+
+
+def _add_backward(bias_O: jax.Array, d_O: jax.Array) -> tuple:
+    return d_O, d_O.sum(axis=range(d_O.ndim - 1), dtype=jnp.float32).astype(bias_O.dtype)
+
+
+_add.defvjp(lambda x_O, bias_O: (_add(x_O, bias_O), bias_O), _add_backward)
 
 
 def embed(table_VD: jax.Array | Int8, ids: jax.Array) -> jax.Array:
     return jnp.asarray(int8.rows(table_VD, ids)) if isinstance(table_VD, Int8) else table_VD[ids]
+
+
+def embed_by_product(table_VD: jax.Array, ids: jax.Array) -> jax.Array:
+    """The rows, rounded to bfloat16, by a one-hot product. A TPU scatters a look-up's gradient a row at a time."""
+    return project(jax.nn.one_hot(ids, len(table_VD), dtype=jnp.bfloat16), table_VD).astype(table_VD.dtype)
 
 
 def unembed(x_D: jax.Array, table_VD: jax.Array | Int8) -> jax.Array:

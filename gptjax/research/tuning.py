@@ -14,7 +14,7 @@ from gptjax.errors import require
 from gptjax.training.trainer import Trainer
 
 LARGEST_MICROBATCH = 32
-BLOCKS = {"splash": (256, 1024), "blocked": (128, 512)}  # Either side of each kernel's default.
+BLOCKS = {"splash": (512, 2048), "blocked": (128, 512)}  # Either side of each kernel's default.
 TIMED_STEPS = 3
 
 

@@ -62,7 +62,7 @@ def compiled_memory(step: jax.stages.Compiled) -> int:
 
 def _elements(specs: Params | WeightSpec | list[WeightSpec], fsdp: int, tensor: int) -> int:
     """How many of these weights a device holds."""
-    mesh = SimpleNamespace(shape={"data": 1, "fsdp": fsdp, "tensor": tensor})
+    mesh = SimpleNamespace(shape={"data": 1, "fsdp": fsdp, "tensor": tensor}, manual_axes=())
 
     def share(spec: WeightSpec) -> int:
         splits = [sharding.parts(axis, size, mesh) for axis, size in zip(spec.axes, spec.shape, strict=True)]

@@ -9,7 +9,7 @@ import optax
 from gptjax.config import Config
 from gptjax.data import Batch
 from gptjax.model import Model, Params
-from gptjax.sharding import batch_shards, constrain
+from gptjax.sharding import batch_shards, constrain, sum_over_replicas
 from gptjax.training.objective import Objective, build_objective
 from gptjax.training.optimizers import learning_rate
 
@@ -49,14 +49,16 @@ def loss_and_gradient(
         x = x.reshape(batch_shards(), passes, -1, *x.shape[1:]).swapaxes(0, 1).reshape(passes, -1, *x.shape[1:])
         return constrain(x, None, "batch", *[None] * (x.ndim - 2))
 
-    def add_pass(total: tuple, inputs: tuple) -> tuple:
-        return jax.tree.map(jnp.add, total, one_pass(params, *inputs)), None
+    def all_passes(params: Params, rows: tuple) -> tuple:
+        def add_pass(total: tuple, rows: tuple) -> tuple:
+            return jax.tree.map(jnp.add, total, one_pass(params, *rows)), None
 
-    inputs = batch, jnp.arange(len(batch.inputs_BT))
-    if passes == 1:
-        return one_pass(params, *inputs)
-    zeros = jnp.zeros(()), jax.tree.map(jnp.zeros_like, params)
-    return jax.lax.scan(add_pass, zeros, jax.tree.map(split, inputs))[0]
+        if passes == 1:
+            return one_pass(params, *rows)
+        zeros = jnp.zeros(()), jax.tree.map(jnp.zeros_like, params)
+        return jax.lax.scan(add_pass, zeros, jax.tree.map(split, rows))[0]
+
+    return sum_over_replicas(all_passes, params, (batch, jnp.arange(len(batch.inputs_BT))))
 
 
 def train_step(

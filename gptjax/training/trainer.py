@@ -57,7 +57,8 @@ class Trainer:
         )
         scan = train.scan_layers
         if scan is None:
-            scan = platform == "tpu" or train.remat != "none" or config.model.num_layers > UNROLLED_LAYERS
+            large = config.model.num_layers > UNROLLED_LAYERS or (platform == "tpu" and self.mesh.shape["fsdp"] > 1)
+            scan = large or train.remat != "none"
         execution = Execution(train.dtype, train.precision, kernel, train.remat, scan, train.attention_block, platform)
         self.model = build_model(config.model, execution)
         self.optimizer = build_optimizer(config, self.specs)

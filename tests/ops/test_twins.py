@@ -7,12 +7,15 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+import scipy.special
 
 import gptjax
 from gptjax.ops.accelerators import splash_attention
 from gptjax.ops.attention import blocked_attention, choose_kernel, plain_attention
-from gptjax.ops.cross_entropy import Head, chunked_cross_entropy, plain_cross_entropy
-from gptjax.ops.linear import project
+from gptjax.ops.barriers import recomputed
+from gptjax.ops.cross_entropy import Head, chunked_cross_entropy, logsumexp_in_one_pass, plain_cross_entropy
+from gptjax.ops.linear import add_bias, embed, embed_by_product, project
+from gptjax.ops.norm import normalize
 from gptjax.ops.orthogonalize import orthogonalize, plain_orthogonalize
 
 
@@ -52,7 +55,7 @@ def test_plain_attention_is_the_formula():
         (functools.partial(blocked_attention, block=16), 37, 4, False),
         (functools.partial(blocked_attention, block=16), 32, 2, True),
         (functools.partial(splash_attention, block=128, interpret=True), 256, 4, False),
-        (functools.partial(splash_attention, interpret=True), 384, 2, True),
+        (functools.partial(splash_attention, interpret=True), 640, 2, True),  # One block, in tiles of 128.
     ],
 )
 def test_attention(kernel, length, kv_heads, masked):
@@ -77,6 +80,33 @@ def test_cross_entropy(chunk_logits, bias, vocab, cap, z_loss, multiple):
     logits = cap * np.tanh(logits / cap) if cap else logits
     losses = np.log(np.exp(logits).sum(-1)) - np.take_along_axis(logits, targets[..., None], -1)[..., 0]
     assert fast(x, head) == pytest.approx((losses * weights).sum(), rel=1e-5)
+
+
+@pytest.mark.parametrize(("shift", "cap"), [(-100, None), (0, 15.0)])
+def test_cross_entropy_in_bfloat16(shift, cap):
+    """Logits near -100, like GPT-2's, would be rounded to steps of 0.5."""
+    x, table = normal((2, 32, 16), (1000, 16))
+    x[..., 0], table[:, 0], table[:, 1:] = 10, shift / 10, table[:, 1:] / 2
+    x, targets = x.astype(jnp.bfloat16), np.arange(64).reshape(2, 32)
+
+    def run(form, x):
+        loss, (_, d_head) = jax.jit(jax.value_and_grad(form, (0, 1)))(
+            x, Head(table, None, cap), targets, targets * 0 + 1
+        )
+        return loss, d_head.table_VD
+
+    loss, d_table = run(functools.partial(chunked_cross_entropy, chunk_logits=2**14), x)
+    exact, d_exact = run(plain_cross_entropy, np.float32(x))
+    assert loss == pytest.approx(float(exact), rel=1e-3)
+    assert np.linalg.norm(d_table - d_exact) < 0.01 * np.linalg.norm(d_exact)
+
+
+def test_logsumexp_in_one_pass():
+    logits = normal((3, 4, 50_304))[0] * np.float32([0.01, 3, 1000])[:, None, None] - 100
+    logits[:, 0, :60], logits[:, 1, -60:], logits[:, 2] = -np.inf, -np.inf, np.sort(logits[:, 2])
+    expected = scipy.special.logsumexp(np.float64(logits), axis=-1)
+    np.testing.assert_allclose(logsumexp_in_one_pass(logits), expected, rtol=1e-5)
+    assert np.isnan(logsumexp_in_one_pass(np.float32([[[0, np.nan, 1]]])))
 
 
 def test_z_loss_pulls_the_normaliser_towards_one():
@@ -109,6 +139,58 @@ def test_chunked_cross_entropy_never_holds_all_logits():
 @pytest.mark.parametrize("shape", [(8, 24), (24, 8)])
 def test_project(shape):
     assert_twins(project, jnp.matmul, *normal((2, 5, shape[0]), shape))
+
+
+@pytest.mark.parametrize(("centred", "scaled", "biased"), [(True, True, True), (False, True, False), (False,) * 3])
+def test_normalize(centred, scaled, biased):
+    def plain(x, scale, bias):
+        y = jax.nn.standardize(x, mean=None if centred else jnp.zeros(()), epsilon=1e-5, algorithm="stable")
+        return y * (scale if scaled else 1) + (bias if biased else 0)
+
+    def fast(x, scale, bias):
+        return normalize(x, scale if scaled else None, bias if biased else None, centred, 1e-5)
+
+    assert_twins(fast, plain, *normal((2, 5, 3, 8), (8,), (8,)))
+
+
+def test_a_bias_inside_a_recomputed_step():
+    fast = recomputed(lambda x, bias: jax.nn.gelu(add_bias(x, bias)))
+    assert_twins(fast, lambda x, bias: jax.nn.gelu(x + bias), *normal((2, 5, 8), (8,)))
+
+
+def test_embedding_by_a_product():
+    ids, (table, d_rows) = np.arange(22).reshape(2, 11) % 7, normal((9, 8), (2, 11, 8))
+    table, d_rows = (np.float32(x.astype(jnp.bfloat16)) for x in (table, d_rows))
+    found, expected = (jax.vjp(lambda t, form=form: form(t, ids), table) for form in (embed_by_product, embed))
+    np.testing.assert_array_equal(found[0], expected[0])
+    np.testing.assert_allclose(found[1](d_rows), expected[1](d_rows), atol=1e-6)
+
+
+@pytest.mark.parametrize(
+    "form",
+    [
+        add_bias,
+        lambda x, w: normalize(x, w, None, True, 0.0),
+        lambda x, w: normalize(x, None, w, True, 0.0),
+        lambda x, w: project(x, jnp.diag(w)),
+    ],
+    ids=["bias", "norm scale", "norm bias", "matrix"],
+)
+def test_a_weights_gradient_is_summed_in_float32(form):
+    """bfloat16 cannot hold 4,097."""
+    x = jnp.tile(jnp.array([1, -1], jnp.bfloat16), (4097, 1))
+    y, pull_back = jax.vjp(form, x, jnp.ones(2))
+    assert (y.dtype, pull_back(jnp.ones_like(y))[1][0]) == (jnp.bfloat16, 4097)
+
+
+def test_the_cpus_barriers_stay_on_the_cpu():
+    def loss(x, w):
+        return blocked_attention(*[project(x, w)] * 3).sum()
+
+    traced = jax.jit(jax.grad(loss, 1)).trace(*normal((1, 4, 2, 16), (16, 8)))
+    for platform in ("cpu", "cuda", "tpu"):
+        program = traced.lower(lowering_platforms=(platform,)).as_text()
+        assert ("optimization_barrier" in program) == (platform == "cpu")
 
 
 TPU, H100, T4 = (

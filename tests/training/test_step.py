@@ -96,6 +96,12 @@ def operations(jaxpr):
                     yield from operations(inner)
 
 
+def test_remat_of_all_but_matmuls_takes_attentions_values_once():
+    """Each layer has two products of heads forward and four backward, and may score the keys a second time."""
+    trainer = trainer_for(train__remat="matmuls", train__scan_layers=False)
+    assert trainer.lower().as_text().count("batching_dims = [0, 1] x [0, 1]") == 2 * (2 + 4 + 1)
+
+
 def test_bfloat16_keeps_softmax_norms_loss_and_state_in_float32(plain):
     trainer = trainer_for(train__dtype="bfloat16")
     state = trainer.initial_state()
