@@ -12,8 +12,21 @@ from gptjax import runtime
 from gptjax.main import COMMANDS
 
 ORDER = [
-    *("errors", "console", "files", "runtime", "hardware", "hosts", "extensions", "config", "sharding"),
-    *("data", "ops", "model", "storage", "training", "inference", "research", "api", "cli", "main"),
+    *("errors", "console", "files", "xla_flags", "runtime", "hardware", "gpu_compiler", "hosts", "extensions"),
+    *(
+        "config",
+        "sharding",
+        "data",
+        "ops",
+        "model",
+        "storage",
+        "training",
+        "inference",
+        "research",
+        "api",
+        "cli",
+        "main",
+    ),
 ]
 PACKAGE = Path(gptjax.__file__).parent
 
