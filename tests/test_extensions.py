@@ -34,6 +34,7 @@ def extended(mine, train):
     return mine.parent / "run"
 
 
+@pytest.mark.one_version
 def test_a_run_learns_resumes_and_records_the_file(mine, extended, train, tmp_path):
     train(tmp_path, train__stop_after=7, **CHOSEN)
     train(tmp_path, **CHOSEN)
@@ -52,12 +53,14 @@ def test_two_layers_with_a_window_of_three_see_five_tokens(extended):
     assert np.flatnonzero(np.abs(before - after).max(axis=-1)).tolist() == [2, 3, 4, 5, 6]
 
 
+@pytest.mark.one_version
 def test_cached_decoding_follows_the_extensions(extended):
     model = gptjax.load(extended)
     tokens = np.array([model.tokenizer.encode("the c" + model.generate("the c", max_new_tokens=9, temperature=0.0))])
     assert np.asarray(model.logits(tokens))[0, 4:-1].argmax(axis=-1).tolist() == tokens[0, 5:].tolist()
 
 
+@pytest.mark.one_version
 def test_an_extensions_key_can_be_swept(extended, run_file, tmp_path):
     same, other = gptjax.sweep(gptjax.load_config(run_file, CHOSEN), tmp_path, {"model.slope": [0.1, 0.9]})
     assert same.val_loss == metrics(extended)[-1]["val_loss"] != other.val_loss

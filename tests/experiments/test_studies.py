@@ -87,6 +87,7 @@ def test_growth_is_the_exponent():
     assert growth({width: {"mlp": 3 * width**1.5} for width in (64, 128, 256)}, "mlp") == pytest.approx(1.5)
 
 
+@pytest.mark.one_version
 @pytest.mark.parametrize(
     ("flag", "message"),
     [("--config.train.stepz=3", "train.steps"), ("--config.data.source=a", "itself"), ("--quik", "unrecognized")],

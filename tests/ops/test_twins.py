@@ -18,6 +18,8 @@ from gptjax.ops.linear import add_bias, embed, embed_by_product, project
 from gptjax.ops.norm import normalize
 from gptjax.ops.orthogonalize import orthogonalize, plain_orthogonalize
 
+pytestmark = pytest.mark.numerics
+
 
 def normal(*shapes):
     rng = np.random.default_rng(0)

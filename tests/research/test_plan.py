@@ -69,6 +69,7 @@ def formula(m):
     return m.num_layers * (2 * norm + attention + mlp) + norm + tables
 
 
+@pytest.mark.one_version
 @settings(max_examples=8)
 @given(MODELS)
 def test_the_plan_equals_real_weights_and_the_formula(model):

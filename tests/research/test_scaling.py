@@ -62,6 +62,7 @@ def test_the_chinchilla_runs_give_the_published_refit(data_file, tmp_path, capsy
 GRID = list(itertools.product(SIZES[::4], LENGTHS[::4]))
 
 
+@pytest.mark.one_version
 @pytest.mark.parametrize(
     ("given", "message"),
     [

@@ -140,6 +140,7 @@ def test_a_config_file_lists_runs(run_file, tmp_path, capsys):
     assert (line["index"], line["overrides"]) == (2, {"model.d_model": 32, "model.num_heads": 4, "seed": 0})
 
 
+@pytest.mark.one_version
 def test_the_rest_go_on_after_a_divergence_or_a_failure_and_only_the_failure_is_retried(
     config, swept, tmp_path, monkeypatch
 ):
@@ -165,6 +166,7 @@ def test_the_rest_go_on_after_a_divergence_or_a_failure_and_only_the_failure_is_
     assert started == [0, 1, 1]
 
 
+@pytest.mark.one_version
 def test_a_run_that_another_sweep_is_training_is_left_to_it(config, tmp_path):
     (planned,) = dry(config, tmp_path, {"seed": [0]})
     with claim(as_path(planned.workdir)):
@@ -177,6 +179,7 @@ def wait_for_steps(folder, count, process):
         time.sleep(0.005)
 
 
+@pytest.mark.slow
 def test_killed_midway_and_run_again_it_ends_with_the_same_numbers(run_file, config, swept, tmp_path):
     flags = f"--config={run_file}", "--grid=seed=0,1,2", f"--workdir={tmp_path}", "--config.train.checkpoint_every=3"
     process = spawn("sweep", *flags)

@@ -144,6 +144,7 @@ def test_an_index_that_leads_nowhere(tmp_path, files, message):
         gptjax.load(tmp_path)
 
 
+@pytest.mark.one_version
 def test_fine_tuning_takes_the_shape_the_tokenizer_and_the_weights(train, tmp_path):
     model = write(tmp_path / "hf", LLAMA)
     train(tmp_path / "run", train__init_from=str(tmp_path / "hf"), train__steps=1, optimizer__learning_rate=1e-6)

@@ -29,6 +29,7 @@ def newton_schulz(matrix):
     return u * s @ vt
 
 
+@pytest.mark.numerics
 def test_muon_orthogonalizes_each_layer_alone_and_leaves_the_rest_to_adamw():
     trainer = trainer_for(optimizer__name="muon", optimizer__muon_momentum=0.8, optimizer__beta2=0.95)
     params, first, second = (random_like(trainer.specs, seed) for seed in range(3))
@@ -48,6 +49,7 @@ def test_muon_orthogonalizes_each_layer_alone_and_leaves_the_rest_to_adamw():
     jax.tree.map_with_path(check, found, params, first, second)
 
 
+@pytest.mark.one_version
 @pytest.mark.parametrize(("name", "factor"), [("adamw", 1 / 4), ("muon", 1 / 2)])
 def test_mup_shrinks_the_updates_of_matrices_alone(name, factor):
     def direction(base):
@@ -61,6 +63,7 @@ def test_mup_shrinks_the_updates_of_matrices_alone(name, factor):
     jax.tree.map_with_path(check, direction(4), direction(None))
 
 
+@pytest.mark.one_version
 def test_zero_init_starts_the_head_and_the_writes_to_the_stream_at_zero():
     params = trainer_for(model__zero_init=True).initial_state().params
     zero = {
@@ -71,6 +74,7 @@ def test_zero_init_starts_the_head_and_the_writes_to_the_stream_at_zero():
     assert zero == {"head", "blocks/attention/out/kernel", "blocks/mlp/down/kernel"}
 
 
+@pytest.mark.one_version
 def test_a_paused_muon_run_equals_an_unbroken_one(train, unbroken, tmp_path):
     train(tmp_path / "whole", optimizer__name="muon")
     train(tmp_path / "paused", optimizer__name="muon", train__stop_after=7)

@@ -36,6 +36,7 @@ def test_the_last_validation_scores_each_token_of_the_split_once(unbroken, tmp_p
     assert (last["val_loss"], last["val_bpb"]) == pytest.approx((nats, nats / math.log(2)), abs=1e-5)
 
 
+@pytest.mark.numerics
 def test_a_paused_run_equals_an_unbroken_one_bit_for_bit(train, unbroken, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     paused = train("relative", train__stop_after=7)
@@ -48,6 +49,7 @@ def test_a_paused_run_equals_an_unbroken_one_bit_for_bit(train, unbroken, tmp_pa
     jax.tree.map(np.testing.assert_array_equal, gptjax.load("moved").params, gptjax.load(unbroken).params)
 
 
+@pytest.mark.one_version
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
 def test_a_signal_saves_at_the_next_step(train, unbroken, tmp_path, monkeypatch, number):
     write = MetricsLog.write
@@ -69,6 +71,7 @@ def test_a_finished_run_says_so_and_shows_its_result(train, unbroken, capsys):
     assert snapshot(unbroken) == before
 
 
+@pytest.mark.one_version
 def test_more_steps_move_the_schedule_and_the_corpus_may_move(train, unbroken, tmp_path, capsys):
     workdir = shutil.copytree(unbroken, tmp_path / "run")
     train(workdir, train__steps=200, train__log_every=1000, data__source=write_corpus(tmp_path / "copy.txt"))
@@ -112,6 +115,7 @@ def test_a_newer_format_is_refused(train, unbroken, tmp_path):
         train(workdir)
 
 
+@pytest.mark.one_version
 def test_nan_stops_the_run_and_spares_its_checkpoints(train, tmp_path, monkeypatch):
     options = {"train__checkpoint_every": 1, "train__keep_checkpoints": 1}
     train(tmp_path, train__stop_after=3, **options)
@@ -135,6 +139,7 @@ def test_checkpoints_by_minutes_keep_the_latest_and_the_best(train, tmp_path, mo
     jax.tree.map(np.testing.assert_array_equal, best, fourth)
 
 
+@pytest.mark.one_version
 def test_many_epochs_and_a_shrunk_warmup_are_announced(train, tmp_path, capsys):
     train(tmp_path, train__steps=2000, optimizer__warmup_steps=5000, train__stop_after=1)
     notes = capsys.readouterr().err
@@ -149,11 +154,13 @@ def test_profile_writes_a_trace(run_file, tmp_path):
     assert b"train_step" in trace.read_bytes()
 
 
+@pytest.mark.one_version
 def test_steps_between_logs_are_the_same_steps(train, unbroken, tmp_path):
     train(tmp_path, train__log_every=7)
     assert metrics(tmp_path) == [line for line in metrics(unbroken) if line["step"] in (1, 7, 10, 14, 20)]
 
 
+@pytest.mark.one_version
 def test_a_signal_between_logs_saves_at_once(train, unbroken, tmp_path, monkeypatch):
     read = Loop._read
 
@@ -170,6 +177,7 @@ def test_a_signal_between_logs_saves_at_once(train, unbroken, tmp_path, monkeypa
     assert metrics(tmp_path)[-1] == metrics(unbroken)[-1]
 
 
+@pytest.mark.one_version
 def test_a_nan_between_logs_is_named_by_its_step(train, tmp_path, monkeypatch):
     put, steps = gptjax.Trainer.put, iter(range(1, 99))
 

@@ -70,6 +70,7 @@ def test_only_matrices_and_embeddings_decay(plain):
     assert direction["blocks"]["mlp_norm"]["scale"].ndim == 2
 
 
+@pytest.mark.one_version
 def test_the_optimizer_gets_the_clipped_gradient():
     trainer = trainer_for(optimizer__clip_norm=0.01)
     state, metrics = trainer.step(trainer.initial_state(), trainer.put(UNEQUAL))
@@ -78,6 +79,7 @@ def test_the_optimizer_gets_the_clipped_gradient():
     assert np.linalg.norm(mean) == pytest.approx((1 - 0.9) * 0.01, rel=1e-4)
 
 
+@pytest.mark.one_version
 def test_dropout_differs_from_step_to_step():
     trainer = trainer_for(optimizer__learning_rate=0.0)
     state, losses = trainer.initial_state(), set()
@@ -142,6 +144,7 @@ def test_schedules(schedule, rates):
     np.testing.assert_allclose(learning_rate(config, 110, np.array(list(rates))), list(rates.values()), rtol=1e-5)
 
 
+@pytest.mark.numerics
 @pytest.mark.parametrize("schedule", ["cosine", "linear", "wsd"])
 def test_a_compiled_schedule_never_goes_below_zero(schedule):
     config = OptimizerConfig(learning_rate=2.0, warmup_steps=0, final_fraction=0.0, schedule=schedule)

@@ -18,6 +18,7 @@ def test_without_the_package_nothing_starts(train, tmp_path, monkeypatch):
     assert not (tmp_path / "run").exists()
 
 
+@pytest.mark.one_version
 def test_a_failing_service_does_not_cost_the_run(train, unbroken, tmp_path, monkeypatch, capsys):
     def refuse(*_, **__):
         raise ConnectionError("no route")
