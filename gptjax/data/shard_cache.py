@@ -10,7 +10,8 @@ import numpy as np
 
 from gptjax.console import warn
 from gptjax.data.bucket import filesystem, reaching
-from gptjax.data.shards import Shard, mapped, shard_digest
+from gptjax.data.shards import Mapped, Shard, shard_digest
+from gptjax.errors import Error
 from gptjax.files import cache_dir, write_atomic
 
 _CONCURRENT_READS = 96
@@ -28,6 +29,7 @@ class ShardCache:
     def __init__(self, budget: int, shards: list[Shard]) -> None:
         self._budget, self._folder = budget, cache_dir() / "shards"
         self._ours = {self._copy_of(shard) for shard in shards}
+        self._mapped = Mapped()
         self._met: set[Shard] = set()
         self._wanted: collections.deque[Shard] = collections.deque()
         self._lock = threading.Lock()
@@ -42,8 +44,8 @@ class ShardCache:
         for shard, offset, out in requests:
             self._want(shard)
             try:
-                out[:] = mapped(shard._replace(path=str(self._copy_of(shard))))[offset : offset + len(out)]
-            except (OSError, ValueError):  # There is no copy, or it is cut short.
+                out[:] = self._mapped[shard._replace(path=str(self._copy_of(shard)))][offset : offset + len(out)]
+            except (OSError, Error):  # There is no copy, or it is cut short.
                 size = shard.dtype.itemsize
                 missing.append((shard.path, offset * size, (offset + len(out)) * size, shard.dtype, out))
         if missing:

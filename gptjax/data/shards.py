@@ -1,17 +1,18 @@
 """Shards, which are bare arrays of token ids, and reading windows from them."""
 
-import functools
 import hashlib
-import mmap
+import os
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from gptjax.data.mapping import live_maps, map_file
 from gptjax.data.tokenizer import Tokenizer
+from gptjax.errors import require
 
 UNSCORED = np.uint32(1 << 31)  # Set on the tokens of a prompt.
-_OPEN_SHARDS = 64  # Each map holds a file descriptor, of which macOS allows 256.
+_MOST_MAPS = 32_768  # Half of what Linux allows a process, and a trillion tokens.
 
 
 def token_dtype(tokenizer: Tokenizer, prompts: bool) -> np.dtype:
@@ -37,13 +38,20 @@ class Shard(NamedTuple):
         return self.tokens * self.dtype.itemsize
 
 
-@functools.lru_cache(_OPEN_SHARDS)
-def mapped(shard: Shard) -> np.ndarray:
-    with open(shard.path, "rb") as file:
-        memory = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
-    if hasattr(mmap, "MADV_RANDOM"):  # Reading ahead of a shuffled window is wasted.
-        memory.madvise(mmap.MADV_RANDOM)
-    return np.frombuffer(memory, shard.dtype)
+class Mapped(dict[Shard, np.ndarray]):
+    """Each shard's tokens, mapped when first read and for as long as this lives.
+
+    Past the limit, further shards are mapped for one read. Under a shuffle, replacing older ones would gain nothing.
+    """
+
+    def __missing__(self, shard: Shard) -> np.ndarray:
+        with open(shard.path, "rb") as file:
+            whole = os.fstat(file.fileno()).st_size == shard.bytes
+            require(whole, f"{shard.path} has changed in size since it was opened. Prepare the data again.")
+            tokens = np.frombuffer(map_file(file.fileno(), shard.bytes), shard.dtype)
+        if live_maps() <= _MOST_MAPS:
+            self[shard] = tokens
+        return tokens
 
 
 class Tokens:
@@ -51,6 +59,7 @@ class Tokens:
 
     def __init__(self, shards: Sequence[Shard], fill_remote: Callable[[list[Any]], None] | None = None) -> None:
         self.shards, self._fill_remote = shards, fill_remote
+        self._mapped = Mapped()
         self._edges = np.cumsum([0, *(shard.tokens for shard in shards)])
 
     def __len__(self) -> int:
@@ -70,7 +79,7 @@ class Tokens:
                 if "://" in shard.path:
                     remote.append((shard, offset, out[:count]))
                 else:
-                    out[:count] = mapped(shard)[offset : offset + count]
+                    out[:count] = self._mapped[shard][offset : offset + count]
                 out, index, offset = out[count:], index + 1, 0
         if remote:
             assert self._fill_remote
