@@ -23,19 +23,27 @@ if [ -n "${SLURM_ARRAY_TASK_ID:-}" ]; then
     fi
 fi
 
-# Five minutes before the time limit, the trainers are told to save and stop.
+# Five minutes before the time limit (USR1), and when preempted or cancelled (TERM), the trainers are told to save
+# and stop. The signal goes through scancel, since srun answers one of its own by killing them.
+stop_trainers() {
+    signalled=true
+    scancel --signal=TERM "$job"
+}
 out_of_time=false
-trap 'out_of_time=true; scancel --signal=TERM "$job"' USR1
+trap 'out_of_time=true; stop_trainers' USR1
+trap stop_trainers TERM
 
 srun "${PYTHON:-.venv/bin/python}" -m gptjax.main "$@" &
 step=$!
-wait "$step"
-status=$?
-if $out_of_time; then # The signal cut the first wait short.
+# The job ends with this script, and each signal cuts a wait short.
+signalled=true
+while $signalled; do
+    signalled=false
     wait "$step"
     status=$?
-    if [ "$status" -ne 0 ]; then
-        scontrol requeue "$job"
-    fi
+done
+# Slurm itself requeues a preempted job, and a cancelled one must stay so.
+if $out_of_time && [ "$status" -ne 0 ]; then
+    scontrol requeue "$job"
 fi
 exit "$status"

@@ -1,8 +1,9 @@
 """Trains on a Cloud TPU slice: creates it, installs this checkout on every worker, and deletes it at the end.
 
     python experiments/launch/tpu.py --name=run1 --zone=us-west4-a --accelerator=v5litepod-16 --spot -- \\
-        --config=125m --workdir=gs://my-bucket/run1
+        --config=gpt2 --config.data.source=gs://my-bucket/fineweb --workdir=gs://my-bucket/run1
 
+Make that data first, on a cheap machine: gptjax prepare --config=gpt2 --out=gs://my-bucket/fineweb
 The trainers do not depend on this script or its SSH connections, and the same command attaches to them again.
 A preempted slice is created anew, and the run resumes from its work directory. It needs only gcloud and git.
 """
@@ -24,15 +25,20 @@ RUNTIMES = {
     "v5p": "v2-alpha-tpuv5",
     "v6e": "v2-alpha-tpuv6e",
 }
-GCLOUD_SECONDS = 1800
+GCLOUD_SECONDS = 600
 RETRIES = 3  # Of a crashed trainer, or of a slice that fails to start. Preemptions are not counted.
 # The lock is held for as long as worker.sh runs, which then leaves its exit status in a file.
 ASK = 'echo "gptjax-state $(flock -n gptjax.lock sh -c "cat gptjax.status 2>/dev/null || echo idle" || echo running)"'
 
 
+class OutOfReach(Exception):
+    """The slice has not answered, or has not done as told, for --patience_minutes."""
+
+
 class Slice:
     def __init__(self, args):
         self.args = args
+        self.may_be_training = True  # An earlier call of this script may have started it.
         self.place = [f"--zone={args.zone}", "--quiet", *([f"--project={args.project}"] if args.project else [])]
 
     def gcloud(self, *words):
@@ -43,6 +49,7 @@ class Slice:
                 command, stdin=subprocess.DEVNULL, capture_output=True, text=True, timeout=GCLOUD_SECONDS
             )
         except subprocess.TimeoutExpired:
+            say(f"gcloud {words[0]} {words[1]} gave no answer in {GCLOUD_SECONDS} seconds.")
             return None
         if result.returncode:
             say(f"gcloud {words[0]} {words[1]} failed: {result.stderr.strip()[-600:]}")
@@ -59,7 +66,7 @@ class Slice:
         return states.get(self.args.name, "ABSENT")
 
     def create(self):
-        args = self.args
+        args, self.may_be_training = self.args, False
         flags = [f"--node-id={args.name}", f"--accelerator-type={args.accelerator}", *["--spot"] * args.spot]
         return self.gcloud("queued-resources", "create", args.name, f"--runtime-version={args.runtime}", *flags)
 
@@ -69,7 +76,9 @@ class Slice:
     def workers(self):
         """The set of the workers' states: idle, running, or an exit status. Empty if some could not be asked."""
         lines = (self.ssh(ASK) or "").splitlines()
-        return {line.split()[-1] for line in lines if line.startswith("gptjax-state ")}
+        if states := {line.split()[-1] for line in lines if line.startswith("gptjax-state ")}:
+            self.may_be_training = "running" in states
+        return states
 
     def start(self, bundle):
         """Starts the trainer on each worker on which it is not running."""
@@ -77,6 +86,7 @@ class Slice:
         script = f"rm -f gptjax.status; tar xzf {bundle.name} && {work}; echo $? > gptjax.status"
         detached = shlex.join(["setsid", "nohup", "flock", "-n", "gptjax.lock", "sh", "-c", script])
         if self.gcloud("tpu-vm", "scp", str(bundle), f"{self.args.name}:", "--worker=all") is not None:
+            self.may_be_training = True
             return self.ssh(f"{detached} >> gptjax.log 2>&1 < /dev/null &")
         return None
 
@@ -96,9 +106,9 @@ def pack(bundle):
 
 def supervise(tpu, bundle):
     """Returns the run's exit status."""
-    failures, reported = 0, None
+    failures, reported, stuck_since = 0, None, None
     while failures <= RETRIES:
-        state = tpu.state()
+        asked_at, state = time.monotonic(), tpu.state()
         if state is None and reported is None:
             sys.exit("gcloud cannot list TPUs. Check the login, --project and --zone.")
         workers = tpu.workers() if state == "ACTIVE" else set()
@@ -115,6 +125,13 @@ def supervise(tpu, bundle):
         elif workers and ("idle" in workers or "running" not in workers):
             # A trainer that SIGTERM ended (143) was preempted, and has saved.
             failures += tpu.start(bundle) is not None and not workers & {"idle", "143"}
+        # All is well while the trainers run, and while the slice waits its turn, however long that takes.
+        if state not in (None, "ACTIVE", "SUSPENDED", "FAILED") or ("running" in workers and "idle" not in workers):
+            stuck_since = None
+        elif stuck_since is None:
+            stuck_since = asked_at
+        elif time.monotonic() - stuck_since > tpu.args.patience_minutes * 60:
+            raise OutOfReach
         time.sleep(tpu.args.poll_seconds)
     return 1
 
@@ -128,6 +145,9 @@ def main():
     parser.add_argument("--runtime", help="the TPU software version (default: the accelerator's usual one)")
     parser.add_argument("--spot", action="store_true", help="cheaper, and may be preempted")
     parser.add_argument("--poll_seconds", type=float, default=30)
+    parser.add_argument(
+        "--patience_minutes", type=float, default=30, help="give up when gcloud keeps failing for so long (default: 30)"
+    )
     parser.add_argument("flags", nargs="+", help="after --, the flags of gptjax")
     args = parser.parse_args()
     args.accelerator = args.accelerator.replace("v5e-", "v5litepod-")
@@ -139,12 +159,19 @@ def main():
 
     tpu = Slice(args)
     by_hand = shlex.join(["gcloud", "compute", "tpus", "queued-resources", "delete", args.name, "--force", *tpu.place])
+    billed = f"The slice {args.name} ({args.accelerator} in {args.zone}) is still billed."
+    left_running = f"{billed} It may be training. Run this again to attach to it, or delete it:\n{by_hand}"
     with tempfile.TemporaryDirectory() as folder:
         pack(bundle := Path(folder, "gptjax.tar.gz"))
         try:
             status = supervise(tpu, bundle)
         except KeyboardInterrupt:
-            sys.exit(f"The slice goes on, and is billed. Run this again to attach to it, or delete it:\n{by_hand}")
+            sys.exit(left_running)
+        except OutOfReach:
+            say(f"Giving up: gcloud has not got through to the slice for {args.patience_minutes:g} minutes.")
+            if tpu.may_be_training:  # The fault may be this machine's, and the run sound.
+                sys.exit(left_running)
+            status = 1
     if tpu.state() == "ACTIVE":
         print(tpu.ssh("tail -n 20 gptjax.log") or "", end="")
     for _ in range(RETRIES):
@@ -152,7 +179,7 @@ def main():
             say(f"The run {'failed' if status else 'finished'}, and the slice is deleted.")
             return status
         time.sleep(args.poll_seconds)
-    sys.exit(f"The slice could not be deleted, and is still billed. Run:\n{by_hand}")
+    sys.exit(f"{billed} It could not be deleted. Run:\n{by_hand}")
 
 
 if __name__ == "__main__":

@@ -1,6 +1,7 @@
 """Stands in for `gcloud compute tpus`: a slice is a folder, and each of its two workers a folder inside.
 
-`script.json` in FAKE_CLOUD lists the mishaps still to come.
+`script.json` in FAKE_CLOUD lists the mishaps still to come. One such as "scp is down" lasts for good, and "ssh goes
+down" does from when the trainers run.
 """
 
 import json
@@ -28,6 +29,8 @@ def happens(mishap):
 
 training = all((worker / "gptjax/pid").exists() for worker in workers)
 assert "--zone" in flags
+if f"{verb} is down" in script or (training and f"{verb} goes down" in script):
+    sys.exit("Connection timed out")
 if (group, verb) == ("queued-resources", "create"):
     assert {"--node-id", "--accelerator-type", "--runtime-version"} <= flags.keys()
     for worker in workers:

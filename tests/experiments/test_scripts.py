@@ -26,7 +26,7 @@ def environment(folder):
     return os.environ | {"PATH": f"{folder}{os.pathsep}{os.environ['PATH']}", "FAKE_CLOUD": str(folder)}
 
 
-def launch(cloud, mishaps=(), status=0, workdir="gs://bucket/run"):
+def launch(cloud, mishaps=(), status=0, workdir="gs://bucket/run", patience=30):
     (cloud / "script.json").write_text(json.dumps(mishaps))
     program(cloud / "gcloud", f'exec "{sys.executable}" -S "{HERE / "fake_gcloud.py"}" "$@"')
     program(cloud / "python3", 'mkdir -p .venv-uv/bin && cp "$FAKE_CLOUD/uv" .venv-uv/bin')
@@ -40,6 +40,7 @@ def launch(cloud, mishaps=(), status=0, workdir="gs://bucket/run"):
         until [ -e "$FAKE_CLOUD/go" ]; do sleep 0.02; done; echo the last words; exit {status}""",
     )
     flags = "--name=run1", "--zone=z", "--accelerator=v5e-16", "--spot", "--poll_seconds=0.05"
+    flags += (f"--patience_minutes={patience}",)
     command = [sys.executable, EXPERIMENTS / "launch/tpu.py", *flags, "--", f"--workdir={workdir}", AWKWARD]
     return subprocess.run(command, env=environment(cloud), capture_output=True, text=True, timeout=120)
 
@@ -70,29 +71,60 @@ def test_a_failed_run_shows_its_log_and_frees_the_slice(tmp_path, status, restar
     assert not (tmp_path / "slice").exists()
 
 
+@needs_linux
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("mishaps", "billed"),
+    [
+        (["ssh is down"], False),
+        (["scp is down"], False),
+        (["scp is down", "delete is down"], True),
+        (["ssh goes down"], True),
+        (["list goes down"], True),
+    ],
+    ids=str,
+)
+def test_a_slice_out_of_reach_is_given_up_and_deleted_unless_it_may_be_training(tmp_path, mishaps, billed):
+    try:
+        result = launch(tmp_path, mishaps, patience=0.01)
+    finally:
+        (tmp_path / "go").touch()
+    assert result.returncode == 1
+    assert "for 0.01 minutes" in result.stderr
+    assert (tmp_path / "slice").exists() == billed
+    assert ("run1 (v5litepod-16 in z) is still billed" in result.stderr) == billed
+    ending = "queued-resources delete run1 --force --zone=z --quiet" if billed else "the slice is deleted."
+    assert result.stderr.endswith(f"{ending}\n")
+
+
 def test_a_work_directory_on_the_slice_is_refused(tmp_path):
     result = launch(tmp_path, workdir="runs/a")
     assert (result.returncode, (tmp_path / "calls").exists()) == (2, False)
     assert "--workdir=gs://" in result.stderr
 
 
-@pytest.mark.parametrize("out_of_time", [True, False])
-def test_slurm_requeues_only_after_the_trainers_have_saved(tmp_path, out_of_time):
+@pytest.mark.parametrize("signals", [(), ("USR1",), ("TERM",), ("TERM", "TERM"), ("USR1", "TERM")], ids=str)
+def test_slurm_waits_for_the_save_and_requeues_only_when_out_of_time(tmp_path, signals):
     program(tmp_path / "srun", 'exec "$@"')
-    program(tmp_path / "scancel", 'kill "-${1#--signal=}" "$(cat pid)"')
+    program(tmp_path / "scancel", 'kill "-${1#--signal=}" "$(cat pid)"; echo >> told')
     program(tmp_path / "scontrol", 'echo "$@" >> events')
     program(
         tmp_path / "train",
-        """trap 'sleep 0.2; echo saved >> events; exit 143' TERM; printf '%s\\n' "${@: -1}" >> events
-        echo $$ > pid.new; mv pid.new pid; until [ -e go ]; do sleep 0.02; done""",
+        """trap 'stopped=143' TERM; printf '%s\\n' "${@: -1}" >> events; echo $$ > pid.new; mv pid.new pid
+        until [ -e go ]; do sleep 0.02; done; sleep 0.1; echo saved >> events; exit ${stopped:-0}""",
     )
+    (told := tmp_path / "told").touch()
     env = environment(tmp_path) | {"PYTHON": "train", "SLURM_JOB_ID": "7"}
     with subprocess.Popen([EXPERIMENTS / "launch/slurm.sh", AWKWARD], env=env, cwd=tmp_path) as job:
         while not (tmp_path / "pid").exists() and job.poll() is None:
             time.sleep(0.01)
-        job.send_signal(signal.SIGUSR1) if out_of_time else (tmp_path / "go").touch()
-    assert lines(tmp_path / "events") == [AWKWARD] + ["saved", "requeue 7"] * out_of_time
-    assert job.returncode == 143 * out_of_time
+        for count, name in enumerate(signals):
+            job.send_signal(signal.Signals[f"SIG{name}"])
+            while len(lines(told)) == count and job.poll() is None:
+                time.sleep(0.01)
+        (tmp_path / "go").touch()
+    assert lines(tmp_path / "events") == [AWKWARD, "saved"] + ["requeue 7"] * ("USR1" in signals)
+    assert job.returncode == (143 if signals else 0)
 
 
 @pytest.mark.slow
