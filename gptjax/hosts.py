@@ -1,18 +1,20 @@
 """Joins the processes of a pod or cluster, and lets them agree. With one process, nothing is sent."""
 
+import functools
 import json
 import os
 import threading
 import time
 import uuid
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future, wait
 from typing import Any
 
 import jax
 import numpy as np
 from etils import epath
-from jax.experimental import multihost_utils
+from jax.experimental.compilation_cache import compilation_cache
+from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 
 from gptjax import console, runtime
 from gptjax.errors import Error, require
@@ -27,8 +29,26 @@ def connect(coordinator: str | None = None, num_processes: int | None = None, pr
 
     Call it before JAX computes anything. On a single machine it does nothing.
     """
-    if jax.distributed.is_initialized():
-        return
+    if not jax.distributed.is_initialized():
+        _join(coordinator, num_processes, process_id)
+    if jax.distributed.is_initialized() and jax.process_count() > 1 and jax.default_backend() == "gpu":
+        _compile_together()
+
+
+def _compile_together() -> None:
+    """Switches the compilation cache off, unless the user has asked for it.
+
+    GPU hosts share out a program's autotuning, and each waits up to 24 hours for the others' results. One that
+    finds the program in its cache never sends any, and only the first host writes to the cache. Tuning apart is no
+    cure: hosts may then order their collectives differently, and deadlock.
+    """
+    if jax.config.values["jax_enable_compilation_cache"] and "JAX_ENABLE_COMPILATION_CACHE" not in os.environ:
+        jax.config.update("jax_enable_compilation_cache", False)
+        compilation_cache.reset_cache()  # JAX reads the setting only once.
+        console.note("The compilation cache is off, since GPU hosts must all compile together.")
+
+
+def _join(coordinator: str | None, num_processes: int | None, process_id: int | None) -> None:
     if (coordinator, num_processes, process_id) == (None, None, None):
         options = _detect_cluster()
     elif coordinator is None or num_processes is None or process_id is None:
@@ -83,9 +103,30 @@ def is_first() -> bool:
 
 def highest(*values: int) -> list[int]:
     """Each value's maximum over the hosts. Every host must call this at the same point."""
+    return list(highest_later(lambda: values)())
+
+
+def highest_later(values: Callable[[], Sequence[int]]) -> Callable[[], Sequence[int]]:
+    """Queues `highest(*values())` on the devices, and returns a function that waits for the answer.
+
+    That wait is for the work queued before this call, and for none queued since. A lone host has nobody to tell,
+    so it looks at `values` only when the answer is wanted.
+    """
     if jax.process_count() == 1:
-        return list(values)
-    return multihost_utils.process_allgather(np.array(values, np.int32)).max(axis=0).tolist()
+        return values
+    by_device, maximum = _meeting()
+    row = np.array([values()], np.int32)
+    rows = jax.make_array_from_callback((jax.device_count(), row.size), by_device, lambda _: row)
+    with jax.set_mesh(by_device.mesh):
+        return maximum(rows).tolist
+
+
+@functools.cache
+def _meeting() -> tuple[Any, Callable[[jax.Array], jax.Array]]:
+    """The sharding that gives each device a row, and the program that gives each the columns' maxima."""
+    mesh = Mesh(np.array(jax.devices()), ("devices",), axis_types=(AxisType.Auto,))
+    maximum = jax.jit(lambda rows: rows.max(axis=0), out_shardings=NamedSharding(mesh, PartitionSpec()))
+    return NamedSharding(mesh, PartitionSpec("devices")), maximum
 
 
 def on_first(work: Callable[[], Any]) -> Any:

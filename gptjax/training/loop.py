@@ -22,6 +22,9 @@ from gptjax.training.trainer import Trainer
 
 OnLog = Callable[[dict[str, Any]], object]
 PROFILED_STEPS = 3  # After the first, which is slower than the rest.
+# Running ahead of the devices puts off the answer to a signal by up to two steps, and a preempted machine may have
+# only 30 seconds. Steps longer than this are awaited one by one, which costs next to nothing beside them.
+SLOW_SECONDS = 3
 
 
 class Loop:
@@ -55,9 +58,10 @@ class Loop:
             batch = trainer.put(next(batches))
             pace, saved_at, unread = Pace(self.config.tokens_per_step), time.monotonic(), None
 
-            def stop_or_save() -> list[int]:
+            def reasons_to_wait() -> tuple[int, bool, bool]:
+                """This host's own. All act on the highest of each, so that they stop and save at the same step."""
                 overdue = 0 < train.checkpoint_minutes * 60 <= time.monotonic() - saved_at
-                return hosts.highest(received_signal(), overdue)
+                return received_signal(), overdue, pace.step_seconds > SLOW_SECONDS
 
             for step in range(start + 1, self.last_step + 1):
                 if profile and step == min(start + 2, self.last_step):
@@ -67,13 +71,15 @@ class Loop:
                     runtime.release_memory()
                 if not unread:
                     pace.start()
+                # Queued before the step, so that the answer does not wait for it.
+                reasons = hosts.highest_later(reasons_to_wait) if self._routine(step, start) else None
                 state, on_device = take_step(state, batch)
                 batch = trainer.put(next(batches))  # While the devices work.
                 if unread:  # A step late, so that the devices always have the next one queued.
                     earlier, unread = self._read(step - 1, unread), None
                     pace.lap()
                     progress.update(step - 1, _status(earlier, train.steps, pace, self.last_step - step + 1))
-                if self._routine(step, start) and not any(stop_or_save()):
+                if reasons and not any(reasons()):
                     unread = on_device
                     continue
                 metrics = self._read(step, on_device)
@@ -97,7 +103,7 @@ class Loop:
                 status = _status(metrics, train.steps, pace, self.last_step - step)
                 progress.update(step, status, keep=step == start + 1 or score is not None)
 
-                signal_number, save = stop_or_save()
+                signal_number, save, _ = hosts.highest(*reasons_to_wait())
                 if train.keep_best and score is not None and score < best:
                     best, save = score, True
                 if step == self.last_step and score is None and not signal_number:
