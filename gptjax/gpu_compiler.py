@@ -2,9 +2,11 @@
 
 import importlib
 import importlib.util
+import os
 from importlib import metadata
 from typing import Any, NamedTuple
 
+from gptjax import xla_flags
 from gptjax.errors import require
 from gptjax.hardware import CHIPS, parse_hardware
 from gptjax.runtime import has_nvidia_gpu, stay_on_cpu
@@ -51,6 +53,12 @@ def gpu_devices(name: str) -> list[Any]:
     hosts, each = -(-count // GPUS_A_HOST), min(count, GPUS_A_HOST)
     cluster = topologies.get_topology_desc("", "cuda", target_config=_target(chip, cudnn), topology=f"1x{hosts}x{each}")
     return list(cluster.devices)[:count]
+
+
+def missing_flags() -> dict[str, Any]:
+    """Those that `configure` would set if this machine had a GPU. They change a program's order, and so its memory."""
+    own = os.environ.get("XLA_FLAGS", "")
+    return {} if has_nvidia_gpu() else {name: value for name, value in xla_flags.GPU.items() if name not in own}
 
 
 def _do_without_a_driver(major: int, minor: int, patch: int) -> None:

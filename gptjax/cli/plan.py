@@ -14,8 +14,10 @@ EXAMPLE = "gptjax plan --config=gpt2 --hardware=v5e-8 --price=9.6"
 def add_flags(parser: argparse.ArgumentParser) -> None:
     flags.add_config(parser, required=False)
     parser.add_argument("--hardware", metavar="H", help="such as v5e-8, v5p-128 or h100-8 (default: this machine)")
-    parser.add_argument("--compile", action="store_true", help="ask the real compiler; a TPU's needs jax[tpu]")
-    parser.add_argument("--mfu", type=float, metavar="SHARE", help="the share of peak FLOP/s to assume (default: 0.4)")
+    parser.add_argument("--compile", action="store_true", help="ask the compiler, from the tpu or cuda-compile extra")
+    parser.add_argument(
+        "--mfu", type=float, metavar="SHARE", help="the share of peak FLOP/s, such as 0.4 (default: a range)"
+    )
     parser.add_argument("--price", type=float, metavar="P", help="the price of an hour of all that hardware")
     parser.add_argument("--parameters", metavar="N", help="print a config of this size, such as 350M, like C or 125m")
 

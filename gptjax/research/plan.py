@@ -1,5 +1,6 @@
 """What a config will cost: parameters, bytes, FLOPs, time and memory, with no weight allocated."""
 
+import contextlib
 import dataclasses
 import math
 from dataclasses import replace
@@ -12,18 +13,24 @@ from gptjax import console, data, sharding
 from gptjax.config import Config, MeshConfig
 from gptjax.data.size import training_tokens
 from gptjax.errors import require
+from gptjax.gpu_compiler import gpu_devices
 from gptjax.hardware import CHIPS, chip_of, parse_hardware, tpu_devices
 from gptjax.model import Cache, Params, WeightSpec, build_model, count_parameters
 from gptjax.model.flops import flops_per_token
 from gptjax.model.weights import head_spec
-from gptjax.research import compute
+from gptjax.research import compute, counts
 from gptjax.storage.native import part_file
 from gptjax.storage.stored import QUANTIZERS, part_specs
 from gptjax.training.layout import Devices, Layouts
 from gptjax.training.memory import compiled_memory
 
 OPTIMAL_TOKENS_A_PARAMETER = 20  # Hoffmann et al., 2022
-ASSUMED_MFU = 0.4  # MaxText reports 35 to 65% of peak, and Levanter 35% at 345M parameters.
+ASSUMED_MFU = 0.4
+# The shares of peak FLOP/s that others report. gptjax's own is unmeasured.
+REPORTED_MFU = {
+    "tpu": ((0.15, 0.52), "JAX ports of GPT-2 reach on v6e, from untuned to the best"),
+    "gpu": ((0.30, 0.40), "compiled PyTorch and llm.c reach with GPT-2 on an H100"),
+}
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -68,6 +75,10 @@ class Plan:
     proposal: dict[str, Any]
     compiled: dict[str, Any] | None
 
+    mfu_range: tuple[float, float] | None = None
+    mfu_source: str | None = None
+    seconds_range: tuple[float, float] | None = None
+
     def __repr__(self) -> str:
         from gptjax.research.plan_text import describe
 
@@ -90,7 +101,9 @@ def make_plan(
         devices = Devices(SimpleNamespace(platform=chip.platform, compute_capability="8.0"), count, chip.memory)
     else:
         chip, devices = chip_of(jax.devices()[0]), Devices.of(jax.devices())
-    target = (tpu_devices(hardware) if hardware else jax.devices()) if compile else None
+    target = None
+    if compile:
+        target = {"tpu": tpu_devices, "gpu": gpu_devices}[chip.platform](hardware) if hardware else jax.devices()
 
     config = replace(config, model=replace(config.model, vocab_size=vocab_size(config)))
     model, train = config.model, config.train
@@ -113,7 +126,9 @@ def make_plan(
         peak = compute.matmul_rate(train.dtype, train.precision) * (1 if on_cpu else devices.count)
     if mfu is None and on_cpu:
         mfu = per_token * config.tokens_per_step / compute.cpu_step_work(config, specs, (better or layout).remat)
-    seconds = per_token * tokens / (peak * (mfu or ASSUMED_MFU))
+    at_peak = per_token * tokens / peak
+    seconds = at_peak / (mfu or ASSUMED_MFU)
+    shares, source = (None, None) if mfu else REPORTED_MFU.get(devices.example.platform, (None, None))
 
     size, parameters, parts = training_tokens(config.data), count_parameters(specs), _parts(specs)
     table = head_spec(specs).size
@@ -154,6 +169,9 @@ def make_plan(
         advice=None if fits else layouts.advice(),
         proposal=layouts.changes(better) if better and not fits else {},
         compiled=compiled,
+        mfu_range=shares,
+        mfu_source=source,
+        seconds_range=shares and (at_peak / shares[1], at_peak / shares[0]),
     )
 
 
@@ -212,10 +230,15 @@ def _compile(config: Config, layout: Any, devices: list[Any], limit: int | None)
 
     train = replace(config.train, microbatch_size=layout.microbatch_size, remat=layout.remat)
     trainer = Trainer(replace(config, train=train, mesh=MeshConfig(*layout.mesh)), devices, config.data.document_masks)
+    uncounted = dict.fromkeys(counts.totals([]))
     try:
         total = compiled_memory(trainer.step)
     except jax.errors.JaxRuntimeError as error:
         if "RESOURCE_EXHAUSTED" not in str(error):
             raise
-        return {"bytes": None, "fits": False, "error": str(error).split("\n")[0]}
-    return {"bytes": total, "fits": limit is None or total <= limit, "error": None}
+        return {"bytes": None, "fits": False, "error": str(error).split("\n")[0]} | uncounted
+    found = {"bytes": total, "fits": limit is None or total <= limit, "error": None} | uncounted
+    if devices[0].platform == "gpu":
+        with contextlib.suppress(counts.UnknownTrips):  # An extension may have such a loop.
+            found |= counts.totals(counts.kernels(trainer.step.as_text() or ""))
+    return found

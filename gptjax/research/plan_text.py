@@ -1,5 +1,7 @@
 """A plan as text for people."""
 
+from collections.abc import Callable
+
 from gptjax.console import duration, quantity, size, table
 from gptjax.research.plan import OPTIMAL_TOKENS_A_PARAMETER, Plan
 
@@ -34,16 +36,26 @@ def _compute(plan: Plan) -> str:
     if plan.epochs is not None:
         epochs = f"{'' if plan.epochs_exact else 'about '}{plan.epochs:,.2f} epochs"
     peak = f"{'the measured' if plan.peak_measured else 'the peak'} {size(plan.peak_flops).replace('B', 'FLOP/s')}"
+    shares, times = plan.mfu_range or [plan.mfu], plan.seconds_range or [plan.seconds]
+
+    def span(show: Callable[[float], str], in_the_time_assumed: float) -> str:
+        return " to ".join(show(in_the_time_assumed * time / plan.seconds) for time in times)
+
     lines = [
         f"Tokens:   {quantity(plan.tokens)}, {epochs}",
         f"          {plan.tokens / plan.optimal_tokens:.1%} of the compute-optimal {quantity(plan.optimal_tokens)}"
         f" ({OPTIMAL_TOKENS_A_PARAMETER} a parameter)",
         f"FLOPs:    {plan.flops_per_token:.3g} a token, {plan.flops:.3g} in all",
-        f"Time:     {duration(plan.seconds)} on {plan.hardware} in {plan.dtype}, assuming {plan.mfu:.0%} of {peak}",
+        f"Time:     {span(duration, plan.seconds)} on {plan.hardware} in {plan.dtype}, "
+        f"assuming {' to '.join(f'{share:.0%}' for share in shares)} of {peak}",
     ]
+    if plan.mfu_source:
+        lines.append(f"          That is what {plan.mfu_source}. Set --mfu from a short run.")
     if plan.bfloat16_seconds and plan.bfloat16_seconds < 0.9 * plan.seconds:
-        lines.append(f"          {duration(plan.bfloat16_seconds)} with --config.train.dtype=bfloat16")
-    return "\n".join(lines + [f"Cost:     {plan.cost or 0:,.2f}"] * (plan.cost is not None))
+        lines.append(f"          {span(duration, plan.bfloat16_seconds)} with --config.train.dtype=bfloat16")
+    if plan.cost is not None:
+        lines.append(f"Cost:     {span('{:,.2f}'.format, plan.cost)}")
+    return "\n".join(lines)
 
 
 def _memory(plan: Plan) -> str:
@@ -58,6 +70,15 @@ def _memory(plan: Plan) -> str:
     if compiled := plan.compiled:
         what = "the proposal below" if compiled["overrides"] else "this step"
         lines.append(f"The compiler's account of {what}: {compiled['error'] or size(compiled['bytes'])}")
+        if compiled["product_flops"] is not None:
+            products, attention = (
+                f"{compiled[f'{kind}_flops'] / 1e12:,.2f} TFLOP" for kind in ("product", "attention")
+            )
+            lines += [
+                f"  A device's step has {products} of products and {attention} of cuDNN's attention. It moves",
+                f"  {size(compiled['bytes_outside_products'])} outside them, and hands "
+                f"{size(compiled['bytes_exchanged'])} to other devices. These are counts, not timings.",
+            ]
     limit = f" in {size(plan.memory_limit)}" if plan.memory_limit else ", as far as is known"
     if plan.fits:
         return "\n".join([*lines, f"It fits{limit}."])

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import NamedSharding
 
-from gptjax import sharding
+from gptjax import gpu_compiler, sharding
 from gptjax.config import Config, build, resolve
 from gptjax.data import Batch
 from gptjax.model import Execution, Params, build_model, count_parameters
@@ -148,4 +148,6 @@ class Trainer:
 def _compiler_options(platform: str, deterministic: bool) -> dict[str, Any]:
     if platform == "cpu":  # The default order keeps more arrays alive at once, and is a tenth slower.
         return {"xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED"}
-    return {"xla_gpu_deterministic_ops": True} if platform == "gpu" and deterministic else {}
+    if platform != "gpu":
+        return {}
+    return gpu_compiler.missing_flags() | ({"xla_gpu_deterministic_ops": True} if deterministic else {})

@@ -239,3 +239,17 @@ def test_the_toy_learns_its_sentence(tmp_path):
         assert toy.generate("while seven", 5, temperature=0).split() == ["owls", "watch", "the", "quick", "brown"]
     with pytest.raises(gptjax.Error, match="architecture=toy"):
         model.export(tmp_path / "hf", format="hf")
+
+
+def test_an_accelerators_time_is_a_range_with_its_source():
+    found = plan("gpt2", hardware="v6e-8")
+    at_peak = found.flops / (8 * 920e12)
+    assert found.seconds_range == pytest.approx((at_peak / 0.52, at_peak / 0.15))
+    assert "15% to 52%" in str(found) and "ports of GPT-2" in str(found)
+    assert plan("gpt2", hardware="v6e-8", mfu=0.2).seconds_range is None
+
+
+def test_compiling_for_a_gpu_names_the_extra(monkeypatch, capsys):
+    monkeypatch.setattr("gptjax.gpu_compiler.JAX_VERSION", "0.0")
+    assert main(["plan", "--config=gpt2", "--hardware=h100-8", "--compile"]) == 2
+    assert 'pip install ".[cuda-compile]"' in capsys.readouterr().err
