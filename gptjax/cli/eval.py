@@ -14,6 +14,7 @@ EXAMPLE = "gptjax eval --model=openai-community/gpt2 --data=test.txt --stride=51
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
     flags.add_model(parser)
+    flags.add_dtype(parser)
     what = parser.add_mutually_exclusive_group(required=True)
     what.add_argument("--data", metavar="SOURCE", help="a file, folder, glob, URL, named dataset or prepared folder")
     what.add_argument("--tasks", metavar="A,B", help="harness task names or YAML files, between commas")
@@ -37,7 +38,7 @@ def run(args: argparse.Namespace) -> None:
     for key, value in options.items():
         require(args.tasks is None or value is None, f"--{key} goes with --data, not --tasks. Leave it out.")
     require(args.data is None or args.num_fewshot is None, "--num_fewshot goes with --tasks, not --data. Leave it out.")
-    lm = load(args.model, checkpoint=args.checkpoint, quantize=args.quantize)
+    lm = load(args.model, checkpoint=args.checkpoint, quantize=args.quantize, dtype=args.dtype)
     if args.tasks is None:
         result = dataclasses.asdict(lm.evaluate(args.data, limit=args.limit, **options))
         if args.json:

@@ -27,6 +27,15 @@ def add_model(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--quantize", choices=["int8"], help="round the weights to a quarter of their size")
 
 
+def add_dtype(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--dtype",
+        choices=["float32", "bfloat16"],
+        default="float32",
+        help="of the activations, the cache, and the weights unless they are int8 (default: float32)",
+    )
+
+
 def add_hosts(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("many hosts (found without flags on Cloud TPU and Slurm)")
     group.add_argument("--coordinator", metavar="HOST:PORT", help="the address of process 0")

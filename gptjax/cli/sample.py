@@ -17,6 +17,7 @@ EXAMPLE = 'gptjax sample --model=runs/tiny --prompt="def " --temperature=0.8 --t
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
     flags.add_model(parser)
+    flags.add_dtype(parser)
     parser.add_argument(
         "--prompt", metavar="TEXT", help="the text to continue; left out or -, it is read from stdin or asked for"
     )
@@ -42,7 +43,7 @@ def run(args: argparse.Namespace) -> None:
 
     require(args.num_samples > 0, f"--num_samples={args.num_samples} must be 1 or more.")
     check_options(**_options(args))  # Refuses bad values before a long load.
-    lm = load(args.model, checkpoint=args.checkpoint, quantize=args.quantize)
+    lm = load(args.model, checkpoint=args.checkpoint, quantize=args.quantize, dtype=args.dtype)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # A model can write what the locale cannot.
     if args.prompt not in (None, "-"):

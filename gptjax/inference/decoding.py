@@ -35,7 +35,8 @@ class Decoder:
     def run(self, sampler: Sampler, first_sample: int, burst: int) -> Iterator[list[list[int]]]:
         """Yields each row's new tokens, at most `burst` at a time, without the end token."""
         caches = _empty(self._model, len(self._windows), self._slots)
-        decode = program(_decode, "one row" if len(self._windows) == 1 else "a few rows")
+        alone = len(self._windows) == 1 and self._model.execution.dtype == "float32"
+        decode = program(_decode, "one row" if alone else "a few rows")
         samples_B = np.arange(len(self._windows), dtype=np.uint32) + first_sample
         context, count, stale = self._model.config.context_length, 0, True
         while count < self._limit and self.active.any():
@@ -80,7 +81,7 @@ def _joined(weight: jax.Array | Int8) -> jax.Array | Int8:
 
 @functools.partial(jax.jit, static_argnums=(0, 1, 2))
 def _empty(model: Model, rows: int, slots: int) -> list[Cache]:
-    return Cache.empty(model.config, rows, slots)
+    return Cache.empty(model.config, rows, slots, model.execution)
 
 
 def _prefill(model: Model, params: Params, tokens_BT: jax.Array, start: int, caches: list[Cache]) -> list[Cache]:

@@ -7,37 +7,45 @@ import sys
 from collections.abc import Iterator, Sequence
 from typing import Any, overload
 
+import jax
 import numpy as np
 
 from gptjax import console
 from gptjax.config import DataConfig, build
-from gptjax.errors import Error, require, require_count
+from gptjax.errors import Error, require, require_choice, require_count
 from gptjax.files import PathLike
 from gptjax.inference import evaluation, scoring
 from gptjax.inference.continuation import Continuation
 from gptjax.inference.decoding import LONGEST_BURST, Decoder
 from gptjax.inference.sampling import Sampler
-from gptjax.model import Model, build_model, count_parameters
+from gptjax.model import Execution, Model, build_model, count_parameters
 from gptjax.storage.models import Export, export_model, open_model
 from gptjax.storage.stored import StoredModel, read_from
 
 
-def load(model: PathLike, *, checkpoint: str | int = "latest", quantize: str | None = None) -> "LanguageModel":
+def load(
+    model: PathLike, *, checkpoint: str | int = "latest", quantize: str | None = None, dtype: str = "float32"
+) -> "LanguageModel":
     """A work directory, an export, a Hugging Face folder or a Hub name, on one device.
 
     `checkpoint` is `latest`, `best` or a step of a work directory. `quantize="int8"` rounds each matrix as it is read.
+    `dtype="bfloat16"` is the type of the activations, the cache and, unless the model is int8, the weights.
     """
-    return LanguageModel(open_model(model, checkpoint).quantized(quantize))
+    require_choice("dtype", dtype, ["float32", "bfloat16"])
+    return LanguageModel(open_model(model, checkpoint).quantized(quantize), np.dtype(dtype).name)
 
 
 class LanguageModel:
-    def __init__(self, stored: StoredModel) -> None:
+    def __init__(self, stored: StoredModel, dtype: str = "float32") -> None:
         self.config, self.tokenizer, self.quantization = stored.config, stored.tokenizer, stored.quantization
-        self.model, self.params = build_model(stored.config), stored.read_layers()
+        self.dtype, self._weight_dtype = dtype, "float32" if stored.quantization else dtype
+        self.model = build_model(stored.config, Execution(dtype, platform=jax.default_backend()))
+        self.params = stored.read_layers(self._weight_dtype)
         self._start_id = stored.start_id
 
     def __repr__(self) -> str:
-        return f"<LanguageModel of {self.parameters:,} parameters in {self.quantization or 'float32'}>"
+        computing = "" if self.dtype == self._weight_dtype else f", computing in {self.dtype}"
+        return f"<LanguageModel of {self.parameters:,} parameters in {self.quantization or self.dtype}{computing}>"
 
     @functools.cached_property
     def parameters(self) -> int:
@@ -186,13 +194,15 @@ class LanguageModel:
 
     def quantize(self, quantization: str = "int8") -> "LanguageModel":
         """A new model with int8 matrices. This one stays as it is."""
-        return LanguageModel(self._stored().quantized(quantization))
+        stored = self._stored('Give quantize="int8" to gptjax.load, which rounds the originals once.')
+        return LanguageModel(stored.quantized(quantization), self.dtype)
 
     def export(self, folder: PathLike, format: str = "gptjax") -> Export:
         """Writes a new folder, for `gptjax.load` or, with `format="hf"`, for transformers."""
-        return export_model(self._stored(), folder, format)
+        return export_model(self._stored("To export the originals, load the model without dtype."), folder, format)
 
-    def _stored(self) -> StoredModel:
+    def _stored(self, otherwise: str) -> StoredModel:
+        require(self._weight_dtype == "float32", f"These weights were rounded to {self.dtype} on loading. {otherwise}")
         read = functools.partial(read_from, self.params)
         return StoredModel(self.config, self.tokenizer, read, self.quantization, self._start_id)
 

@@ -9,7 +9,7 @@ import jax
 
 from gptjax.ops import one_row
 
-# The usual schedule first unpacks every int8 matrix, and so holds them all.
+# The usual schedule first converts every int8 or bfloat16 matrix to float32, and so holds them all.
 _LEAN = {"xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED"}
 _LIBRARY_FOR_PRODUCTS_ONLY = {"xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT"}
 CPU_TUNINGS: dict[str, dict[str, Any]] = {

@@ -121,7 +121,8 @@ def _forward(
         if T <= WIDEST_PACKED or model.config.attention != "causal":
             return model.forward(params, tokens_BT, positions_BT=positions_BT, segments_BT=segments_BT)[0]
         positions_BT = jnp.broadcast_to(jnp.arange(T), (B, T))
-        return model.forward(params, tokens_BT, positions_BT=positions_BT, caches=Cache.empty(model.config, B, T))[0]
+        caches = Cache.empty(model.config, B, T, model.execution)
+        return model.forward(params, tokens_BT, positions_BT=positions_BT, caches=caches)[0]
 
 
 @functools.partial(jax.jit, static_argnums=0)

@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 
 from gptjax.config import ModelConfig
+from gptjax.model.base import Execution
 from gptjax.ops import one_row
 
 BLOCK_SLOTS = 64
@@ -20,9 +21,10 @@ class Cache(NamedTuple):
     v_BKSE: jax.Array
 
     @classmethod
-    def empty(cls, config: ModelConfig, rows: int, slots: int) -> list[Self]:
+    def empty(cls, config: ModelConfig, rows: int, slots: int, execution: Execution | None = None) -> list[Self]:
         shape = (rows, config.kv_heads, slots + -slots % BLOCK_SLOTS, config.head_width)
-        return [cls(jnp.zeros(shape), jnp.zeros(shape)) for _ in range(config.num_layers)]
+        dtype = (execution or Execution()).dtype
+        return [cls(jnp.zeros(shape, dtype), jnp.zeros(shape, dtype)) for _ in range(config.num_layers)]
 
     def store(self, k_BTKE: jax.Array, v_BTKE: jax.Array, positions_BT: jax.Array) -> "Cache":
         return Cache(_store(self.k_BKSE, k_BTKE, positions_BT), _store(self.v_BKSE, v_BTKE, positions_BT))
@@ -48,9 +50,10 @@ def _attend(q_BTHE: jax.Array, cache: Cache, positions_BT: jax.Array, slots: int
     """Reads a block of `slots` at a time, and stops after the last one in use.
 
     So one compiled program serves every length, and a short text does not pay for a long cache.
+    The softmax and the sums are in float32, whatever the type of the cache.
     """
     (B, T, H, E), K = q_BTHE.shape, cache.k_BKSE.shape[1]
-    q_BKGTE = (q_BTHE * E**-0.5).swapaxes(1, 2).reshape(B, K, H // K, T, E)
+    q_BKGTE = (q_BTHE.astype(jnp.float32) * E**-0.5).swapaxes(1, 2).reshape(B, K, H // K, T, E)
 
     def add_block(block: jax.Array, softmax: tuple) -> tuple:
         peak, total, out_BKGTE = softmax
@@ -66,16 +69,20 @@ def _attend(q_BTHE: jax.Array, cache: Cache, positions_BT: jax.Array, slots: int
     zeros = jnp.zeros((B, K, H // K, T, 1))
     initial = zeros + _MASKED, zeros, jnp.zeros_like(q_BKGTE)
     _, total, out_BKGTE = jax.lax.fori_loop(0, positions_BT.max() // slots + 1, add_block, initial)
-    return (out_BKGTE / total).reshape(B, H, T, E).swapaxes(1, 2)
+    return (out_BKGTE / total).reshape(B, H, T, E).swapaxes(1, 2).astype(q_BTHE.dtype)
 
 
 def _scores(q_BKGTE: jax.Array, k_BKSE: jax.Array) -> jax.Array:
     if q_BKGTE.shape[3] == 1:  # A sum reads the block where it lies, while a dot would copy it out first.
         return (q_BKGTE[..., None, :] * k_BKSE[:, :, None, None]).sum(axis=-1)
-    return jnp.einsum("bkgte,bkse->bkgts", q_BKGTE, k_BKSE)
+    return _dot("bkgte,bkse->bkgts", q_BKGTE, k_BKSE)
 
 
 def _mix(weights_BKGTS: jax.Array, v_BKSE: jax.Array) -> jax.Array:
     if weights_BKGTS.shape[3] == 1:
         return (weights_BKGTS[..., None] * v_BKSE[:, :, None, None]).sum(axis=-2)
-    return jnp.einsum("bkgts,bkse->bkgte", weights_BKGTS, v_BKSE)
+    return _dot("bkgts,bkse->bkgte", weights_BKGTS, v_BKSE)
+
+
+def _dot(equation: str, x: jax.Array, cached: jax.Array) -> jax.Array:
+    return jnp.einsum(equation, x.astype(cached.dtype), cached, preferred_element_type=jnp.float32)

@@ -66,7 +66,7 @@ def plain_product(x_I: jax.Array, w: Int8) -> jax.Array:
 
 
 def product(x_I: jax.Array, w: Int8) -> jax.Array:
-    """The same, in the form that is fastest for this many rows. The forms agree to about five digits."""
+    """The same, in the form that is fastest for this many rows. In float32, the forms agree to about five digits."""
     x_NI = x_I.reshape(-1, x_I.shape[-1]).astype(jnp.float32)
     scaled_NI = x_NI if w.column_scales is None else x_NI * w.column_scales
     if one_row.applies(x_NI):
@@ -74,7 +74,8 @@ def product(x_I: jax.Array, w: Int8) -> jax.Array:
     elif jax.default_backend() == "cpu" and len(x_NI) <= MOST_INTEGER_ROWS:
         y_NO = _integer_product(scaled_NI, w.whole().values)
     else:
-        y_NO = jnp.einsum("ni,oi->no", scaled_NI, w.whole().values.astype(jnp.float32))
+        operands = scaled_NI.astype(x_I.dtype), w.whole().values.astype(x_I.dtype)  # bfloat16 holds any int8.
+        y_NO = jnp.einsum("ni,oi->no", *operands, preferred_element_type=jnp.float32)
     y_NO *= w.scales
     if w.centre is not None:
         y_NO += jnp.sum(x_NI * w.centre, axis=-1, keepdims=True)

@@ -71,8 +71,8 @@ class StoredModel:
 
         return jax.tree.map_with_path(place, specs, shardings)
 
-    def read_layers(self) -> Params:
-        """The weights as they are stored, on one device, with `blocks` as a list: the form for inference."""
+    def read_layers(self, dtype: str = "float32") -> Params:
+        """The form for inference: on one device, with `blocks` as a list, and in `dtype` unless they are int8."""
 
         def part(layer: int | None) -> Params:
             tree: Params = {}
@@ -80,7 +80,9 @@ class StoredModel:
                 *parents, last = name.split(".")
                 parent = functools.reduce(lambda node, key: node.setdefault(key, {}), parents, tree)
                 weight = self.read(name, layer)
-                if isinstance(weight, Int8) and jax.default_backend() == "cpu":
+                if not isinstance(weight, Int8):
+                    weight = weight.astype(dtype, copy=False)
+                elif jax.default_backend() == "cpu":
                     weight = weight.in_slabs()
                 parent[last] = jax.block_until_ready(jax.device_put(weight))
             return tree
