@@ -2,13 +2,14 @@
 
 import functools
 from collections.abc import Iterator
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from gptjax.inference.programs import power_of_two, program
-from gptjax.inference.sampling import Sampler
+from gptjax.inference.programs import on_cpu, power_of_two, program
+from gptjax.inference.sampling import BranchlessSampler, Sampler
 from gptjax.model import Cache, Model, Params
 from gptjax.ops.int8 import Int8
 
@@ -22,7 +23,7 @@ class Decoder:
     def __init__(
         self, model: Model, params: Params, prompts: list[list[int]], limit: int, end_id: int | None = None
     ) -> None:
-        self._model, self._params, self._limit = model, params, limit
+        self._model, self._params, self._limit, self._platform = model, params, limit, model.execution.platform
         self._end_id = np.int32(-1 if end_id is None else end_id)
         context, rows = model.config.context_length, power_of_two(len(prompts))
         self._windows = [prompt[-context:] for prompt in prompts] + [[0] for _ in range(rows - len(prompts))]
@@ -33,11 +34,9 @@ class Decoder:
             self._params = jax.tree.map(_joined, params, is_leaf=lambda weight: isinstance(weight, Int8))
 
     def run(self, sampler: Sampler, first_sample: int, burst: int) -> Iterator[list[list[int]]]:
-        """Yields each row's new tokens, at most `burst` at a time, without the end token."""
+        """Yields each row's new tokens, without the end token: at most `burst` at a time, or on a GPU the longest."""
         caches = _empty(self._model, len(self._windows), self._slots)
-        alone = len(self._windows) == 1 and self._model.execution.dtype == "float32"
-        decode = program(_decode, "one row" if alone else "a few rows")
-        samples_B = np.arange(len(self._windows), dtype=np.uint32) + first_sample
+        burst = LONGEST_BURST if self._platform == "gpu" else min(burst, LONGEST_BURST)
         context, count, stale = self._model.config.context_length, 0, True
         while count < self._limit and self.active.any():
             for row, window in enumerate(self._windows):
@@ -48,11 +47,9 @@ class Decoder:
                     stale = True
             if stale:
                 caches, stale = self._prefill(caches), False
-            positions_B = np.array([len(window) - 1 for window in self._windows], np.int32)
-            tokens_B = np.array([window[-1] for window in self._windows], np.int32)
-            steps = min(burst, LONGEST_BURST, self._limit - count, context - int(positions_B.max()))
-            rows = tokens_B, positions_B, self.active.copy(), samples_B
-            out_BT, caches = decode(self._model, self._params, caches, rows, sampler, count, steps, self._end_id)
+            steps = min(burst, self._limit - count, context + 1 - max(map(len, self._windows)))
+            decode, *arguments = self._burst(caches, sampler, first_sample, count, steps)
+            out_BT, caches = decode(*arguments)
             count += steps
             news = [[token for token in row if token >= 0] for row in np.asarray(out_BT).tolist()]
             for row, new in enumerate(news):
@@ -60,18 +57,42 @@ class Decoder:
                 self.active[row] = len(new) == steps
             yield news
 
+    def trace(self, sampler: Sampler) -> list[jax.stages.Traced]:
+        """The prefill and the burst that `run` launches, to be lowered for any device. The weights may be shapes."""
+        caches = _empty.eval_shape(self._model, len(self._windows), self._slots)
+        calls = self._piece(caches, np.zeros(self._piece_shape, np.int32), 0), self._burst(caches, sampler, 0, 0, 1)
+        return [function.trace(*arguments) for function, *arguments in calls]
+
+    def _burst(self, caches: list[Cache], sampler: Sampler, first_sample: int, count: int, steps: int) -> tuple:
+        """A program and its arguments."""
+        alone = len(self._windows) == 1 and self._model.execution.dtype == "float32"
+        decode = program(_decode, on_cpu(self._model, "one row" if alone else "a few rows"))
+        positions_B = np.array([len(window) - 1 for window in self._windows], np.int32)
+        tokens_B = np.array([window[-1] for window in self._windows], np.int32)
+        samples_B = np.arange(len(self._windows), dtype=np.uint32) + first_sample
+        rows = tokens_B, positions_B, self.active.copy(), samples_B
+        chooser = sampler.without_branches() if self._platform == "gpu" else sampler
+        return decode, self._model, self._params, caches, rows, chooser, count, steps, self._end_id
+
+    def _piece(self, caches: list[Cache], tokens_BT: np.ndarray, start: int) -> tuple:
+        prefill = program(_prefill, on_cpu(self._model, "a few rows"))
+        return prefill, self._model, self._params, tokens_BT, start, caches
+
+    @property
+    def _piece_shape(self) -> tuple[int, int]:
+        rows = len(self._windows)
+        return rows, min(self._slots, max(16, (64 if self._platform == "cpu" else 1024) // rows))
+
     def _prefill(self, caches: list[Cache]) -> list[Cache]:
         """Caches all but each row's last token, in pieces of one shape. Decoding overwrites the padding."""
-        rows, longest = len(self._windows), max(map(len, self._windows)) - 1
-        piece = min(self._slots, max(16, (64 if jax.default_backend() == "cpu" else 1024) // rows))
+        (rows, piece), longest = self._piece_shape, max(map(len, self._windows)) - 1
         tokens_BT = np.zeros((rows, longest + piece), np.int32)
         for row, window in enumerate(self._windows):
             tokens_BT[row, : len(window)] = window
         for start in range(0, longest, piece):
             start = min(start, self._slots - piece)
-            caches = program(_prefill, "a few rows")(
-                self._model, self._params, tokens_BT[:, start : start + piece], start, caches
-            )
+            prefill, *arguments = self._piece(caches, tokens_BT[:, start : start + piece], start)
+            caches = prefill(*arguments)
         return caches
 
 
@@ -95,12 +116,15 @@ def _decode(
     params: Params,
     caches: list[Cache],
     rows: tuple,
-    sampler: Sampler,
+    sampler: Sampler | BranchlessSampler,
     count: int,
     steps: int,
     end_id: int,
 ) -> tuple[jax.Array, list[Cache]]:
-    """Up to `steps` tokens a row, then -1. Stops early once every row has met the end token."""
+    """Up to `steps` tokens a row, then -1. Stops early once every row has met the end token, except on a GPU.
+
+    There the host would have to read after each token whether to go on, so the loop's length is fixed.
+    """
     tokens_B, positions_B, active_B, samples_B = rows
 
     def step(state: tuple) -> tuple:
@@ -111,6 +135,14 @@ def _decode(
         active_B &= tokens_B != end_id
         return index + 1, active_B, tokens_B, out_BT.at[:, index].set(jnp.where(active_B, tokens_B, -1)), caches
 
+    def step_or_repeat(_: Any, state: tuple) -> tuple:
+        """The last step is done again until the loop ends, which changes nothing and stays within the cache."""
+        *inputs, out_BT, caches = step(state)
+        inputs = [jnp.where(state[0] + 1 < steps, new, old) for new, old in zip(inputs, state[:3], strict=True)]
+        return *inputs, out_BT, caches
+
     state = 0, active_B, tokens_B, jnp.full((len(tokens_B), LONGEST_BURST), -1), caches
     with model.execution.precision_scope():
+        if model.execution.platform == "gpu":
+            return jax.lax.fori_loop(0, LONGEST_BURST, step_or_repeat, state)[3:]
         return jax.lax.while_loop(lambda state: (state[0] < steps) & state[1].any(), step, state)[3:]

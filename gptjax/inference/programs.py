@@ -7,6 +7,7 @@ from typing import Any
 
 import jax
 
+from gptjax.model import Model
 from gptjax.ops import one_row
 
 # The usual schedule first converts every int8 or bfloat16 matrix to float32, and so holds them all.
@@ -19,11 +20,16 @@ CPU_TUNINGS: dict[str, dict[str, Any]] = {
 }
 
 
+def on_cpu(model: Model, tuning: str) -> str | None:
+    """Other platforms take no tuning."""
+    return tuning if model.execution.platform == "cpu" else None
+
+
 @functools.cache
-def program(function: Callable[..., Any], tuning: str) -> Any:
+def program(function: Callable[..., Any], tuning: str | None) -> Any:
     """`function` under `jit`. Its first argument is the model, and its `caches` are updated in place."""
     donated = [name for name in inspect.signature(function).parameters if name == "caches"]
-    options = CPU_TUNINGS[tuning] if jax.default_backend() == "cpu" else None
+    options = CPU_TUNINGS[tuning] if tuning else None
     return jax.jit(function, static_argnums=0, donate_argnames=donated, compiler_options=options)
 
 

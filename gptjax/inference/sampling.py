@@ -11,6 +11,8 @@ import numpy as np
 from gptjax.errors import require, require_count
 
 _GROUP = 256
+_BITS = 30  # Floats from 0 to 1 fit in these, and are ordered as their bits are.
+_DIGIT_BITS = 5
 
 
 class Sampler(NamedTuple):
@@ -35,27 +37,66 @@ class Sampler(NamedTuple):
         top_k = min(top_k, 2**31 - 1)
         return cls(np.float32(temperature), np.int32(top_k), np.float32(top_p), np.uint32(seed))
 
+    def without_branches(self) -> "BranchlessSampler":
+        if self.temperature == 0:
+            return BranchlessSampler()
+        top_k, top_p = self.top_k if self.top_k > 0 else None, self.top_p if self.top_p < 1 else None
+        return BranchlessSampler(self.temperature, top_k, top_p, self.seed)
+
     def choose(self, logits_BV: jax.Array, samples_B: jax.Array, count: jax.Array) -> jax.Array:
-        """A draw depends only on the seed, the sample's number and how many tokens it has so far."""
-
-        def draw(w_V: jax.Array, sample: jax.Array) -> jax.Array:
-            """First a group of tokens, then one of those: far fewer random numbers than one for each token."""
-            key = jax.random.fold_in(jax.random.fold_in(jax.random.key(self.seed), sample), count)
-            keys, w_GN = jax.random.split(key), jnp.pad(w_V, (0, -len(w_V) % _GROUP)).reshape(-1, _GROUP)
-            group = jax.random.categorical(keys[0], jnp.log(w_GN.sum(axis=1)))
-            return group * _GROUP + jax.random.categorical(keys[1], jnp.log(w_GN[group]))
-
         return jax.lax.cond(
             self.temperature == 0,
             lambda: _argmax(logits_BV),
-            lambda: jax.vmap(draw)(self.weights(logits_BV), samples_B),
+            lambda: _draw(self.weights(logits_BV), self.seed, samples_B, count),
         )
 
     def weights(self, logits_BV: jax.Array) -> jax.Array:
         """Each token's chance, up to a factor. Top-p applies to what top-k leaves, as in transformers."""
-        w_BV = jnp.exp((logits_BV - logits_BV.max(axis=-1, keepdims=True)) / self.temperature)
+        w_BV = _tempered(logits_BV, self.temperature)
         w_BV = _keep_largest(w_BV, jnp.ones_like(w_BV), self.top_k, self.top_k > 0)
         return _keep_largest(w_BV, w_BV, self.top_p * w_BV.sum(axis=-1, keepdims=True), self.top_p < 1)
+
+
+class BranchlessSampler(NamedTuple):
+    """The same choices for GPUs, where the host would have to read which way each branch goes.
+
+    A setting that is off is None, and its work is left out of the program. So switching one on or off compiles.
+    """
+
+    temperature: Any = None
+    top_k: Any = None
+    top_p: Any = None
+    seed: Any = None
+
+    def choose(self, logits_BV: jax.Array, samples_B: jax.Array, count: jax.Array) -> jax.Array:
+        if self.temperature is None:
+            return _argmax(logits_BV)
+        return _draw(self.weights(logits_BV), self.seed, samples_B, count)
+
+    def weights(self, logits_BV: jax.Array) -> jax.Array:
+        w_BV = _tempered(logits_BV, self.temperature)
+        if self.top_k is not None:
+            w_BV = _keep_largest_by_digits(w_BV, jnp.ones_like(w_BV), self.top_k)
+        if self.top_p is not None:
+            w_BV = _keep_largest_by_digits(w_BV, w_BV, self.top_p * w_BV.sum(axis=-1, keepdims=True))
+        return w_BV
+
+
+def _tempered(logits_BV: jax.Array, temperature: jax.Array) -> jax.Array:
+    return jnp.exp((logits_BV - logits_BV.max(axis=-1, keepdims=True)) / temperature)
+
+
+def _draw(w_BV: jax.Array, seed: jax.Array, samples_B: jax.Array, count: jax.Array) -> jax.Array:
+    """A draw depends only on the seed, the sample's number and how many tokens it has so far."""
+
+    def draw(w_V: jax.Array, sample: jax.Array) -> jax.Array:
+        """First a group of tokens, then one of those: far fewer random numbers than one for each token."""
+        key = jax.random.fold_in(jax.random.fold_in(jax.random.key(seed), sample), count)
+        keys, w_GN = jax.random.split(key), jnp.pad(w_V, (0, -len(w_V) % _GROUP)).reshape(-1, _GROUP)
+        group = jax.random.categorical(keys[0], jnp.log(w_GN.sum(axis=1)))
+        return group * _GROUP + jax.random.categorical(keys[1], jnp.log(w_GN[group]))
+
+    return jax.vmap(draw)(w_BV, samples_B)
 
 
 def _argmax(x_BV: jax.Array) -> jax.Array:
@@ -68,14 +109,23 @@ def _keep_largest(w_BV: jax.Array, mass_BV: jax.Array, wanted: jax.Array, enable
     """Zeroes all but the fewest largest weights, and their ties, whose mass reaches `wanted`.
 
     The threshold is found a bit at a time, since sorting a vocabulary takes a CPU longer than the model does.
-    Floats from 0 to 1 fit in 30 bits, and are ordered as those bits are.
     """
     bits_BV = jax.lax.bitcast_convert_type(w_BV, jnp.int32)
 
     def refine(step: jax.Array, floor_B1: jax.Array) -> jax.Array:
-        trial_B1 = floor_B1 | (1 << (29 - step))
+        trial_B1 = floor_B1 | (1 << (_BITS - 1 - step))
         mass_B1 = jnp.where(bits_BV >= trial_B1, mass_BV, 0).sum(axis=-1, keepdims=True)
         return jnp.where((mass_B1 >= wanted) & (mass_B1 > 0), trial_B1, floor_B1)
 
-    floor_B1 = jax.lax.fori_loop(0, 30 * enabled, refine, jnp.zeros((len(w_BV), 1), jnp.int32))
+    floor_B1 = jax.lax.fori_loop(0, _BITS * enabled, refine, jnp.zeros((len(w_BV), 1), jnp.int32))
+    return jnp.where(bits_BV >= floor_B1, w_BV, 0)
+
+
+def _keep_largest_by_digits(w_BV: jax.Array, mass_BV: jax.Array, wanted: jax.Array) -> jax.Array:
+    """The same in a few wide steps, each of which tries every value of the threshold's next digit."""
+    bits_BV, floor_B1 = jax.lax.bitcast_convert_type(w_BV, jnp.int32), jnp.zeros((len(w_BV), 1), jnp.int32)
+    for shift in reversed(range(0, _BITS, _DIGIT_BITS)):
+        trials_BN = floor_B1 | (jnp.arange(2**_DIGIT_BITS) << shift)
+        mass_BN = jnp.where(bits_BV[:, None] >= trials_BN[..., None], mass_BV[:, None], 0).sum(axis=-1)
+        floor_B1 = jnp.where((mass_BN >= wanted) & (mass_BN > 0), trials_BN, floor_B1).max(axis=-1, keepdims=True)
     return jnp.where(bits_BV >= floor_B1, w_BV, 0)

@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from gptjax.inference.programs import power_of_two, program
+from gptjax.inference.programs import on_cpu, power_of_two, program
 from gptjax.model import Cache, Model, Params
 from gptjax.ops.cross_entropy import Head
 
@@ -109,8 +109,8 @@ def _read_out(model: Model, params: Params, x_ND: np.ndarray, targets_N: np.ndar
     return [np.concatenate(column)[: len(x_ND)] for column in zip(*results, strict=True)]
 
 
-def _activations(*arguments: Any) -> np.ndarray:
-    return np.asarray(program(_forward, "many rows")(*arguments))
+def _activations(model: Model, *arguments: Any) -> np.ndarray:
+    return np.asarray(program(_forward, on_cpu(model, "many rows"))(model, *arguments))
 
 
 def _forward(

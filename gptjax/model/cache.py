@@ -1,6 +1,6 @@
 """The keys and values that decoding keeps, so that each new token costs one position's work."""
 
-import functools
+import math
 from typing import NamedTuple, Self
 
 import jax
@@ -11,6 +11,7 @@ from gptjax.model.base import Execution
 from gptjax.ops import one_row
 
 BLOCK_SLOTS = 64
+MOST_SCORES = 2**26  # That a GPU holds at once.
 _MASKED = -1e30
 
 
@@ -34,9 +35,7 @@ class Cache(NamedTuple):
     ) -> tuple[jax.Array, "Cache"]:
         """Stores the new keys and values, then attends up to each query's own. A row's positions are consecutive."""
         cache = self.store(k_BTKE, v_BTKE, positions_BT)
-        if one_row.applies(q_BTHE[:, :, 0]):  # In one kernel a block has no overhead, and small ones read less.
-            return one_row.as_one_kernel(lambda: _attend(q_BTHE, cache, positions_BT, BLOCK_SLOTS // 4)), cache
-        return _attend(q_BTHE, cache, positions_BT, BLOCK_SLOTS), cache
+        return _attend(q_BTHE, cache, positions_BT), cache
 
 
 def _store(cached_BKSE: jax.Array, new_BTKE: jax.Array, positions_BT: jax.Array) -> jax.Array:
@@ -45,13 +44,36 @@ def _store(cached_BKSE: jax.Array, new_BTKE: jax.Array, positions_BT: jax.Array)
     return cached_BKSE.at[jnp.arange(len(new_BTKE))[:, None], :, positions_BT].set(new_BTKE)
 
 
-@functools.partial(jax.jit, static_argnames="slots")
-def _attend(q_BTHE: jax.Array, cache: Cache, positions_BT: jax.Array, slots: int) -> jax.Array:
-    """Reads a block of `slots` at a time, and stops after the last one in use.
+@jax.jit
+def _attend(q_BTHE: jax.Array, cache: Cache, positions_BT: jax.Array) -> jax.Array:
+    cpu = _attend_in_one_kernel if one_row.applies(q_BTHE[:, :, 0]) else attend_to_used
+    return jax.lax.platform_dependent(
+        q_BTHE, cache, positions_BT, cpu=cpu, tpu=attend_to_used, default=attend_to_all
+    )
 
-    So one compiled program serves every length, and a short text does not pay for a long cache.
-    The softmax and the sums are in float32, whatever the type of the cache.
-    """
+
+def attend_to_used(q_BTHE: jax.Array, cache: Cache, positions_BT: jax.Array, slots: int = BLOCK_SLOTS) -> jax.Array:
+    """Stops after the last block in use, so that a short text does not pay for a long cache."""
+    return _attend_in_blocks(q_BTHE, cache, positions_BT, slots, positions_BT.max() // slots + 1)
+
+
+def _attend_in_one_kernel(q_BTHE: jax.Array, cache: Cache, positions_BT: jax.Array) -> jax.Array:
+    """There a block has no overhead, and small ones read less."""
+    return one_row.as_one_kernel(lambda: attend_to_used(q_BTHE, cache, positions_BT, BLOCK_SLOTS // 4))
+
+
+def attend_to_all(q_BTHE: jax.Array, cache: Cache, positions_BT: jax.Array) -> jax.Array:
+    """For GPUs, where the host would have to read whether to stop after each block. So the blocks are few and fixed."""
+    S, queries = cache.k_BKSE.shape[2], math.prod(q_BTHE.shape[:3])
+    fitting = range(BLOCK_SLOTS, min(S, MOST_SCORES // queries) + 1, BLOCK_SLOTS)
+    slots = max((slots for slots in fitting if S % slots == 0), default=BLOCK_SLOTS)
+    return _attend_in_blocks(q_BTHE, cache, positions_BT, slots, S // slots)
+
+
+def _attend_in_blocks(
+    q_BTHE: jax.Array, cache: Cache, positions_BT: jax.Array, slots: int, blocks: int | jax.Array
+) -> jax.Array:
+    """Reads `slots` at a time. The softmax and the sums are in float32, whatever the type of the cache."""
     (B, T, H, E), K = q_BTHE.shape, cache.k_BKSE.shape[1]
     q_BKGTE = (q_BTHE.astype(jnp.float32) * E**-0.5).swapaxes(1, 2).reshape(B, K, H // K, T, E)
 
@@ -68,7 +90,7 @@ def _attend(q_BTHE: jax.Array, cache: Cache, positions_BT: jax.Array, slots: int
 
     zeros = jnp.zeros((B, K, H // K, T, 1))
     initial = zeros + _MASKED, zeros, jnp.zeros_like(q_BKGTE)
-    _, total, out_BKGTE = jax.lax.fori_loop(0, positions_BT.max() // slots + 1, add_block, initial)
+    _, total, out_BKGTE = jax.lax.fori_loop(0, blocks, add_block, initial)
     return (out_BKGTE / total).reshape(B, H, T, E).swapaxes(1, 2).astype(q_BTHE.dtype)
 
 

@@ -1,5 +1,6 @@
 """Matrices kept as int8, and products with them that never hold the float32 matrix."""
 
+import functools
 from typing import NamedTuple, Self
 
 import jax
@@ -69,20 +70,26 @@ def product(x_I: jax.Array, w: Int8) -> jax.Array:
     """The same, in the form that is fastest for this many rows. In float32, the forms agree to about five digits."""
     x_NI = x_I.reshape(-1, x_I.shape[-1]).astype(jnp.float32)
     scaled_NI = x_NI if w.column_scales is None else x_NI * w.column_scales
-    if one_row.applies(x_NI):
-        y_NO = one_row.times_slabs(scaled_NI, w.values if w.values.ndim == 3 else w.values[None])
-    elif jax.default_backend() == "cpu" and len(x_NI) <= MOST_INTEGER_ROWS:
-        y_NO = _integer_product(scaled_NI, w.whole().values)
-    else:
-        operands = scaled_NI.astype(x_I.dtype), w.whole().values.astype(x_I.dtype)  # bfloat16 holds any int8.
-        y_NO = jnp.einsum("ni,oi->no", *operands, preferred_element_type=jnp.float32)
-    y_NO *= w.scales
+    y_NO = _times_values(scaled_NI, w, x_I.dtype) * w.scales
     if w.centre is not None:
         y_NO += jnp.sum(x_NI * w.centre, axis=-1, keepdims=True)
     return y_NO.reshape(*x_I.shape[:-1], -1)
 
 
-@jax.jit
+@functools.partial(jax.jit, static_argnames="dtype")
+def _times_values(x_NI: jax.Array, w: Int8, dtype: np.dtype) -> jax.Array:
+    def converted() -> jax.Array:
+        operands = x_NI.astype(dtype), w.whole().values.astype(dtype)  # bfloat16 holds any int8.
+        return jnp.einsum("ni,oi->no", *operands, preferred_element_type=jnp.float32)
+
+    def on_cpu() -> jax.Array:
+        if one_row.applies(x_NI):
+            return one_row.times_slabs(x_NI, w.values if w.values.ndim == 3 else w.values[None])
+        return _integer_product(x_NI, w.whole().values) if len(x_NI) <= MOST_INTEGER_ROWS else converted()
+
+    return jax.lax.platform_dependent(cpu=on_cpu, default=converted)
+
+
 def _integer_product(x_NI: jax.Array, values_OI: Array) -> jax.Array:
     """Writes each activation as two int8 digits. With only one, an outlier would round the others to zero."""
     unit_N1 = jnp.maximum(jnp.abs(x_NI).max(axis=-1, keepdims=True), 1e-30) / 127

@@ -29,7 +29,7 @@ CPU_OPTIONS = {
 
 
 def applies(x_I: jax.Array) -> bool:
-    return x_I.size == x_I.shape[-1] and jax.default_backend() == "cpu"
+    return x_I.size == x_I.shape[-1]
 
 
 def as_one_kernel(function: Callable[[], jax.Array]) -> jax.Array:
@@ -58,7 +58,12 @@ def times_slabs(x_1I: jax.Array, w_COW: Array) -> jax.Array:
 
 @jax.jit
 def times_matrix(x_1I: jax.Array, w_IO: jax.Array) -> jax.Array:
-    """For a matrix as training stores it, where runs of its rows are slabs already."""
+    """For a matrix as training stores it. On other platforms, it is the plain product."""
+    return jax.lax.platform_dependent(x_1I, w_IO, cpu=_times_runs_of_rows, default=jnp.matmul)
+
+
+def _times_runs_of_rows(x_1I: jax.Array, w_IO: jax.Array) -> jax.Array:
+    """They are slabs already."""
     count = np.gcd(len(w_IO), FLOAT_SLABS)
     if count == 1:
         return x_1I @ w_IO
