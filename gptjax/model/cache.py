@@ -47,9 +47,7 @@ def _store(cached_BKSE: jax.Array, new_BTKE: jax.Array, positions_BT: jax.Array)
 @jax.jit
 def _attend(q_BTHE: jax.Array, cache: Cache, positions_BT: jax.Array) -> jax.Array:
     cpu = _attend_in_one_kernel if one_row.applies(q_BTHE[:, :, 0]) else attend_to_used
-    return jax.lax.platform_dependent(
-        q_BTHE, cache, positions_BT, cpu=cpu, tpu=attend_to_used, default=attend_to_all
-    )
+    return jax.lax.platform_dependent(q_BTHE, cache, positions_BT, cpu=cpu, tpu=attend_to_used, default=attend_to_all)
 
 
 def attend_to_used(q_BTHE: jax.Array, cache: Cache, positions_BT: jax.Array, slots: int = BLOCK_SLOTS) -> jax.Array:

@@ -58,8 +58,13 @@ def times_slabs(x_1I: jax.Array, w_COW: Array) -> jax.Array:
 
 @jax.jit
 def times_matrix(x_1I: jax.Array, w_IO: jax.Array) -> jax.Array:
-    """For a matrix as training stores it. On other platforms, it is the plain product."""
-    return jax.lax.platform_dependent(x_1I, w_IO, cpu=_times_runs_of_rows, default=jnp.matmul)
+    """For a matrix as training stores it. Each platform gets its own form."""
+    return jax.lax.platform_dependent(x_1I, w_IO, cpu=_times_runs_of_rows, tpu=jnp.matmul, default=as_two_rows)
+
+
+def as_two_rows(x_1I: jax.Array, w_IO: jax.Array) -> jax.Array:
+    """For GPUs. XLA turns a product with one row into a sum, and writes out all its terms before adding any."""
+    return jax.lax.optimization_barrier(jnp.pad(x_1I, ((0, 1), (0, 0))) @ w_IO)[:1]
 
 
 def _times_runs_of_rows(x_1I: jax.Array, w_IO: jax.Array) -> jax.Array:
