@@ -31,8 +31,9 @@ def load(
     `checkpoint` is `latest`, `best` or a step of a work directory. `quantize="int8"` rounds each matrix as it is read.
     `dtype="bfloat16"` is the type of the activations, the cache and, unless the model is int8, the weights.
     """
-    require_choice("dtype", dtype, ["float32", "bfloat16"])
-    return LanguageModel(open_model(model, checkpoint).quantized(quantize), np.dtype(dtype).name)
+    name = getattr(dtype, "__name__", str(dtype))  # Also of jnp.bfloat16, or of an array's dtype.
+    require_choice("dtype", name, ["float32", "bfloat16"])
+    return LanguageModel(open_model(model, checkpoint).quantized(quantize), name)
 
 
 class LanguageModel:

@@ -59,7 +59,8 @@ def times_slabs(x_1I: jax.Array, w_COW: Array) -> jax.Array:
 @jax.jit
 def times_matrix(x_1I: jax.Array, w_IO: jax.Array) -> jax.Array:
     """For a matrix as training stores it. Each platform gets its own form."""
-    return jax.lax.platform_dependent(x_1I, w_IO, cpu=_times_runs_of_rows, tpu=jnp.matmul, default=as_two_rows)
+    cpu = _times_runs_of_rows if w_IO.dtype == jnp.float32 else jnp.matmul
+    return jax.lax.platform_dependent(x_1I, w_IO, cpu=cpu, tpu=jnp.matmul, default=as_two_rows)
 
 
 def as_two_rows(x_1I: jax.Array, w_IO: jax.Array) -> jax.Array:

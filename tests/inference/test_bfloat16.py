@@ -16,6 +16,7 @@ from gptjax import extensions
 from gptjax.inference import LanguageModel, decoding, programs, scoring
 from gptjax.main import main
 from gptjax.model import Cache, Execution
+from gptjax.ops import int8
 from gptjax.storage.models import export_model, open_model
 
 TEXT = random_text(30)
@@ -70,6 +71,15 @@ def test_attention_over_the_cache_sums_in_float32(queries):
     np.testing.assert_allclose(np.float32(out[:, -1]), np.float64(values).mean(axis=2), rtol=2**-8)
 
 
+@pytest.mark.parametrize("rows", [1, 2, 200])
+def test_each_int8_product_sums_bfloat16_inputs_in_float32(rows):
+    random = np.random.default_rng(0)
+    x, w = random.normal(size=(rows, 64)).astype(jnp.bfloat16), np.float32(random.normal(size=(64, 8)))
+    rounded = int8.quantize_matrix(w)
+    np.testing.assert_allclose(jax.jit(int8.product)(x, rounded), np.float32(x) @ int8.rows(rounded).T, atol=2e-3)
+
+
+@pytest.mark.slow
 def test_int8_keeps_its_weights_and_computes_in_bfloat16(folder, tmp_path):
     lm = gptjax.load(folder, quantize="int8", dtype="bfloat16")
     assert_near(lm, small_model(CLASSIC, "int8"))
@@ -92,11 +102,13 @@ def test_rounded_weights_are_neither_exported_nor_rounded_again(lm, tmp_path):
 
 
 def test_a_type_is_named_or_given_and_others_are_refused_before_loading(folder):
-    assert gptjax.load(folder, dtype=jnp.bfloat16).dtype == "bfloat16"
+    for given in (jnp.bfloat16, jnp.dtype("bfloat16")):
+        assert gptjax.load(folder, dtype=given).dtype == "bfloat16"
     with pytest.raises(gptjax.Error, match=r"'float16'.*float32, bfloat16"):
         gptjax.load("no/such/folder", dtype="float16")
 
 
+@pytest.mark.slow
 def test_extensions_get_bfloat16_arrays(monkeypatch):
     monkeypatch.setattr(extensions, "_ENTRIES", {})
     seen = set()
@@ -133,6 +145,7 @@ def test_the_command_line(lm, folder, tmp_path, capsys, monkeypatch):
     assert capsys.readouterr().out == "in bfloat16\n"
 
 
+@pytest.mark.slow
 def test_neither_loading_nor_decoding_holds_the_float32_model(tmp_path, monkeypatch):
     """Of 4 layers, each with two matrices of 4 MiB in float32. Left to itself, XLA converts all before it starts."""
     stored = open_model(export_model(stored_model(num_layers=4, d_model=256, d_ff=4096), tmp_path).path)
