@@ -1,11 +1,13 @@
-"""Keeps every test off the network and out of the user's cache, and finds outside data."""
+"""Keeps every test off the network and out of the user's cache, shares compiled programs, and finds outside data."""
 
+import gc
 import os
 import shutil
 import tempfile
 from pathlib import Path
 
 import pytest
+from compiling import fast_flags
 from hypothesis import settings
 
 import gptjax
@@ -18,6 +20,8 @@ os.environ.update(
     ENABLE_RUNTIME_UPTIME_TELEMETRY="0",
     HF_HUB_DISABLE_TELEMETRY="1",
 )
+# Tests run side by side, and an idle thread of NumPy's or PyTorch's spins on a core that another test needs.
+os.environ.update(OPENBLAS_NUM_THREADS="1", OMP_NUM_THREADS="1")
 os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(Path(__file__).parents[1]), os.environ.get("PYTHONPATH")]))
 
 pytest_plugins = ["gcs_emulator", "runs"]
@@ -28,13 +32,19 @@ settings.load_profile("seeded")
 
 def pytest_addoption(parser):
     parser.addoption("--no-skips", action="store_true", help="count a skipped test as a failure")
+    parser.addoption("--compile-fast", action="store_true", help="leave the machine code unoptimized")
 
 
 def pytest_configure(config):
     if not hasattr(config, "workerinput"):  # Parallel workers inherit the folder, and share it.
         cache = os.environ["GPTJAX_CACHE"] = tempfile.mkdtemp(prefix="gptjax-test-cache-")
         config.add_cleanup(lambda: shutil.rmtree(cache, ignore_errors=True))
-    gptjax.configure(allocator=False)  # Many tests compile the same small model.
+        if config.getoption("--compile-fast"):
+            os.environ["XLA_FLAGS"] = fast_flags()
+    # Many tests compile the same small model. Their processes, and those that they start, share every program.
+    os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0"
+    gptjax.configure(allocator=False)
+    gc.set_threshold(100_000)  # Tracing makes objects so fast that the default spends a tenth of it on collections.
 
 
 def pytest_sessionfinish(session):

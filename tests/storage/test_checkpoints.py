@@ -74,7 +74,8 @@ def test_a_full_disk_is_a_clear_error_with_older_checkpoints_intact(run_file, tr
     )
     before = snapshot(paused / "checkpoints")
     flags = f"--config={run_file}", f"--workdir={paused}", "--config.train.keep_checkpoints=1"
-    _, stderr = finish(spawn(*flags, program=("-c", limited), env={"JAX_ENABLE_COMPILATION_CACHE": "0"}), status=2)
+    read_only_cache = {"JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "inf"}
+    _, stderr = finish(spawn(*flags, program=("-c", limited), env=read_only_cache), status=2)
     assert "Cannot save a checkpoint" in stderr
     assert "Traceback" not in stderr, stderr
     assert before.items() <= snapshot(paused / "checkpoints").items()
