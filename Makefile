@@ -2,10 +2,10 @@
 VENV ?= .venv
 BIN = $(VENV)/bin
 PIP = -m pip install --quiet --disable-pip-version-check --no-compile
+INSTALL = $(BIN)/python $(PIP)
 WORKERS ?= 2
-PYTEST = -m pytest -q -n $(WORKERS) --dist=loadfile $(PYTEST_FLAGS)
-# The quick tests mostly compile, and take half as long without LLVM's optimizer. `make test` keeps it.
-COMPILE_FAST = XLA_FLAGS=--xla_backend_optimization_level=0
+# pyproject.toml explains the markers.
+PYTEST = -m pytest -q -n $(WORKERS) --dist=worksteal $(PYTEST_FLAGS)
 # uv builds the environments with other versions, since it can choose the lowest and can find another Python.
 UV = $(VENV)-uv/bin/uv
 OLDEST_PYTHON ?= 3.11
@@ -23,18 +23,18 @@ run: $(VENV)/has-base  ## Train the tiny model and print samples.
 	$(BIN)/python -m gptjax.main --config=configs/tiny.py
 
 test: $(VENV)/has-test  ## The quick tests, which need no outside data.
-	$(BIN)/python $(PYTEST) -m "not slow"
+	$(BIN)/python $(PYTEST) --compile-fast -m "not slow"
 
 test-slow: $(VENV)/has-test $(VENV)/has-reference $(VENV)/has-eval $(VENV)/has-notebooks
-	$(BIN)/python $(PYTEST) -m slow
+	$(BIN)/python $(PYTEST) -m "slow or numerics"
 
 test-all: test test-slow  ## Also the tests against PyTorch, real models and the data in GPTJAX_DATA.
 
 test-oldest: $(VENV)-oldest/has-test  ## The quick tests, with Python and every dependency at its lower bound.
-	$(COMPILE_FAST) $(<D)/bin/python $(PYTEST) -m "not slow"
+	$(<D)/bin/python $(PYTEST) --compile-fast -m "not slow and not one_version"
 
 test-newest: $(VENV)-newest/has-test  ## The quick tests, with the newest releases that the bounds allow.
-	$(COMPILE_FAST) $(<D)/bin/python $(PYTEST) -m "not slow"
+	$(<D)/bin/python $(PYTEST) --compile-fast -m "not slow and not one_version"
 
 lint: $(VENV)/has-lint
 	$(BIN)/ruff check .
@@ -70,11 +70,11 @@ $(VENV)/pyvenv.cfg $(VENV)-uv/pyvenv.cfg:
 	"$(PYTHON)" -m venv $(@D)
 
 $(VENV)/has-base: setup.cfg constraints.txt | $(VENV)/pyvenv.cfg
-	$(BIN)/python $(PIP) --constraint=constraints.txt --editable .
+	$(INSTALL) --constraint=constraints.txt --editable .
 	@touch $@
 
 $(VENV)/has-%: $(VENV)/has-base
-	$(BIN)/python $(PIP) --constraint=constraints.txt --editable ".[$*]"
+	$(INSTALL) --constraint=constraints.txt --editable ".[$*]"
 	@touch $@
 
 $(UV): | $(VENV)-uv/pyvenv.cfg

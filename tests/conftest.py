@@ -44,7 +44,7 @@ def pytest_configure(config):
     # Many tests compile the same small model. Their processes, and those that they start, share every program.
     os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0"
     gptjax.configure(allocator=False)
-    gc.set_threshold(100_000)  # Tracing makes objects so fast that the default spends a tenth of it on collections.
+    gc.set_threshold(100_000)  # Tracing makes objects so fast that the default would collect all the time.
 
 
 def pytest_sessionfinish(session):
