@@ -26,7 +26,8 @@ test: $(VENV)/has-test  ## The quick tests, which need no outside data.
 	$(BIN)/python $(PYTEST) --compile-fast -m "not slow"
 
 test-slow: $(VENV)/has-test $(VENV)/has-reference $(VENV)/has-eval $(VENV)/has-notebooks
-	$(BIN)/python $(PYTEST) -m "slow or numerics"
+	$(BIN)/python $(PYTEST) -m optimized
+	$(BIN)/python $(PYTEST) --compile-fast -m "slow and not optimized"
 
 test-all: test test-slow  ## Also the tests against PyTorch, real models and the data in GPTJAX_DATA.
 

@@ -4,10 +4,10 @@ import gc
 import os
 import shutil
 import tempfile
+from importlib import metadata
 from pathlib import Path
 
 import pytest
-from compiling import fast_flags
 from hypothesis import settings
 
 import gptjax
@@ -35,12 +35,20 @@ def pytest_addoption(parser):
     parser.addoption("--compile-fast", action="store_true", help="leave the machine code unoptimized")
 
 
+def compile_fast():
+    """Most tests spend their time compiling. These flags change only the last stage, which makes the machine code."""
+    flags = ["--xla_backend_optimization_level=0", "--xla_cpu_parallel_codegen_split_count=1"]
+    if metadata.version("jaxlib").startswith("0.10."):  # It still has the older code generator, which is twice as fast.
+        flags.append("--xla_cpu_use_fusion_emitters=false")
+    os.environ["XLA_FLAGS"] = " ".join([*os.environ.get("XLA_FLAGS", "").split(), *flags])
+
+
 def pytest_configure(config):
-    if not hasattr(config, "workerinput"):  # Parallel workers inherit the folder, and share it.
+    if not hasattr(config, "workerinput"):  # Parallel workers inherit the folder and the flags.
         cache = os.environ["GPTJAX_CACHE"] = tempfile.mkdtemp(prefix="gptjax-test-cache-")
         config.add_cleanup(lambda: shutil.rmtree(cache, ignore_errors=True))
         if config.getoption("--compile-fast"):
-            os.environ["XLA_FLAGS"] = fast_flags()
+            compile_fast()
     # Many tests compile the same small model. Their processes, and those that they start, share every program.
     os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0"
     gptjax.configure(allocator=False)

@@ -9,7 +9,6 @@ import sys
 import time
 
 import pytest
-from compiling import fast_flags
 
 import gptjax
 from gptjax.files import as_path
@@ -73,10 +72,7 @@ def snapshot(folder):
 
 def spawn(*arguments, devices=1, env=None, program=("-m", "gptjax.main"), **options):
     # This process's flags go along: the child must compile alike if its numbers are to match to the last bit.
-    xla_flags = os.environ.get("XLA_FLAGS", "")
-    if devices > 1:  # These test the partitioning, which is done before any machine code is made.
-        xla_flags = fast_flags()
-    xla_flags = f"{xla_flags} --xla_force_host_platform_device_count={devices}".strip()
+    xla_flags = f"{os.environ.get('XLA_FLAGS', '')} --xla_force_host_platform_device_count={devices}".strip()
     env = os.environ | {"XLA_FLAGS": xla_flags} | (env or {})
     command = [sys.executable, *program, *map(str, arguments)]
     return subprocess.Popen(command, env=env, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True, **options)

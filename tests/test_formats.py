@@ -31,7 +31,7 @@ def test_prepared_data_opens(recorded, name):
     assert outputs_of_corpus(name) == recorded["corpora"][name]
 
 
-@pytest.mark.numerics
+@pytest.mark.optimized
 @pytest.mark.parametrize("name", ["adamw", "muon", "float32", "int8"])
 def test_a_model_gives_its_recorded_logits(recorded, name):
     assert outputs_of_model(name) == pytest.approx(recorded["logits"][name], abs=1e-3 if name == "int8" else 1e-5)

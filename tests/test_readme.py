@@ -32,7 +32,7 @@ shortened() {
     esac
     command $program "$@"
 }
-gptjax() { shortened gptjax "$@"; }
+gptjax() { JAX_DISABLE_MOST_OPTIMIZATIONS=1 shortened gptjax "$@"; }  # These take a few small steps.
 python() { if [ "$1 $2" = "-m gptjax.main" ]; then shortened "python $1 $2" "${@:3}"; else command python "$@"; fi; }
 """
 
@@ -57,6 +57,7 @@ def test_the_readmes_flags_and_keys_exist(monkeypatch):
             gptjax.load_config(args.config, args.overrides)
 
 
+@pytest.mark.optimized
 @pytest.mark.slow
 def test_the_readmes_commands_run(tmp_path, data_file):
     names = subprocess.check_output(["git", "ls-files", "-zco", "--exclude-standard"], cwd=ROOT, text=True)

@@ -8,8 +8,8 @@ from scipy import stats
 
 @pytest.mark.slow
 def test_the_quick_study_pairs_each_change_with_the_recipe(tmp_path):
-    options = {"cwd": Path(__file__).parents[2], "env": {"JAX_DISABLE_MOST_OPTIMIZATIONS": "1"}}
-    table, _ = finish(spawn("--quick", f"--workdir={tmp_path}", program=("-m", "experiments.ablation"), **options))
+    options = {"program": ("-m", "experiments.ablation"), "cwd": Path(__file__).parents[2]}
+    table, _ = finish(spawn("--quick", f"--workdir={tmp_path}", **options))
     losses = {"muon": {}, "adamw": {}}
     for path in tmp_path.glob("Python/*/config.json"):
         config = json.loads(path.read_text())

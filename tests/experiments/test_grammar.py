@@ -76,6 +76,7 @@ def test_wikitext_is_spaced_as_people_write():
     assert wikitext.sentences(text) == ['It\'s a well-known "_ song" (1,200 copies), no?', "They didn't pay $3.5."]
 
 
+@pytest.mark.optimized
 @pytest.mark.slow
 def test_gpt2_scores_as_in_transformers(data_file):
     pairs = blimp.read(data_file("blimp_sample.jsonl"), 15)

@@ -82,6 +82,7 @@ gptjax.train = stopped_train
     assert len(list(workdir.glob("checkpoints/*"))) <= 2
 
 
+@pytest.mark.optimized
 @pytest.mark.slow
 def test_fine_tuning_gpt2_lowers_its_loss_and_the_cells_run_again(tmp_path, data_file):
     try:

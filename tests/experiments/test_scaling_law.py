@@ -7,15 +7,8 @@ from runs import finish, metrics, spawn
 
 @pytest.mark.slow
 def test_the_quick_study_predicts_a_run_that_it_did_not_fit(tmp_path):
-    finish(
-        spawn(
-            "--quick",
-            f"--workdir={tmp_path}",
-            program=("-m", "experiments.scaling_law"),
-            cwd=Path(__file__).parents[2],
-            env={"JAX_DISABLE_MOST_OPTIMIZATIONS": "1"},
-        )
-    )
+    options = {"program": ("-m", "experiments.scaling_law"), "cwd": Path(__file__).parents[2]}
+    finish(spawn("--quick", f"--workdir={tmp_path}", **options))
     results = json.loads((tmp_path / "results.json").read_text())
     (N, D, loss), law = results["held_out"], results["law"]
     assert max(size * tokens for size, tokens, _ in results["points"]) == pytest.approx(N * D / 4, rel=0.01)

@@ -26,7 +26,7 @@ def uncached(lm, prompt, count):
     return lm.tokenizer.decode(new)
 
 
-@pytest.mark.numerics
+@pytest.mark.optimized
 @pytest.mark.parametrize("config, quantize", [(CLASSIC, None), (MODERN, None), (CLASSIC, "int8")])
 def test_cached_uncached_and_batched_decoding_agree_within_and_past_the_context(config, quantize):
     lm = small_model(config, quantize)
@@ -73,7 +73,7 @@ def test_streaming_yields_the_same_text_a_token_at_a_time():
     assert list(small_model().stream("ab", 30, seed=3)) == list(small_model().generate("ab", 30, seed=3))
 
 
-@pytest.mark.numerics
+@pytest.mark.optimized
 def test_seeds():
     def draw(seed, **options):
         return small_model().generate(["ab"] * 4, 30, seed=seed, **options)
@@ -82,7 +82,7 @@ def test_seeds():
     assert not set(draw(0)) & set(draw(1)) and draw(None) != draw(None)
 
 
-@pytest.mark.numerics
+@pytest.mark.optimized
 @pytest.mark.parametrize("options", [{"top_k": 1}, {"top_p": 0}, {"top_p": 1e-9}, {"temperature": 1e-20}])
 def test_settings_that_leave_only_the_best_token(options):
     assert small_model().generate("ab", 20, **options) == uncached(small_model(), "ab", 20)

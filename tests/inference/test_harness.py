@@ -48,6 +48,7 @@ def log_prob(context, answer):
     return next_log_probs(small_model(), tokens[:-1])[np.arange(len(tokens) - 1), tokens[1:]][-len(answer) :].sum()
 
 
+@pytest.mark.optimized
 def test_gpt2_on_the_first_200_of_lambada(task, data_file):
     """The expected values are those of transformers 5.27.1."""
     require_hub(GPT2)

@@ -13,7 +13,7 @@ import gptjax
 from gptjax.data import TrainLoader
 from gptjax.inference.scoring import Window, score_groups
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.optimized]
 GPT2, SMOLLM = "openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M"
 PROMPTS = ["Alan Turing theorized that computers would one day become", "The meaning of life is", "def fibonacci(n):\n"]
 PARAMETERS = {GPT2: 124_439_808, SMOLLM: 134_515_008}

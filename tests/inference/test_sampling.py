@@ -23,7 +23,7 @@ def by_sorting(temperature, top_k, top_p):
     return chances / chances.sum()
 
 
-@pytest.mark.numerics
+@pytest.mark.optimized
 @pytest.mark.parametrize("settings", [(1, None, None), (0.5, None, None), (2, 7, None), (1, None, 0.6), (1.5, 40, 0.8)])
 def test_draws_follow_the_distribution(settings):
     expected, count = by_sorting(*settings), 6000
@@ -33,7 +33,7 @@ def test_draws_follow_the_distribution(settings):
     assert (np.abs(counts - count * expected) <= 4 * np.sqrt(count * expected) + 1).all()
 
 
-@pytest.mark.numerics
+@pytest.mark.optimized
 def test_greedy_takes_the_first_of_equals():
     logits = np.float32([[0, 3, 3, 1], [-np.inf, -5, -6, -4]])
     assert choose(Sampler.create(0, None, None, 0), logits, np.zeros(2, "uint32"), 0).tolist() == [1, 3]

@@ -24,7 +24,7 @@ def logits_of(model):
     return jax.jit(logits)
 
 
-@pytest.mark.numerics
+@pytest.mark.optimized
 @pytest.mark.parametrize("config", [CLASSIC, MODERN])
 def test_a_later_token_never_changes_an_earlier_logit(config):
     run = logits_of(GPT(config, Execution(attention_block=5)))

@@ -7,7 +7,7 @@ import pytest
 from gptjax.ops import int8, one_row
 from gptjax.ops.linear import embed, project
 
-pytestmark = pytest.mark.numerics
+pytestmark = pytest.mark.optimized
 RNG = np.random.default_rng(0)
 TABLE = np.float32(RNG.normal(size=(101, 192)))
 

@@ -18,7 +18,7 @@ from gptjax.ops.linear import add_bias, embed, embed_by_product, project
 from gptjax.ops.norm import normalize
 from gptjax.ops.orthogonalize import orthogonalize, plain_orthogonalize
 
-pytestmark = pytest.mark.numerics
+pytestmark = pytest.mark.optimized
 
 
 def normal(*shapes):

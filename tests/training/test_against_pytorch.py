@@ -9,7 +9,7 @@ import pytest
 import gptjax
 from gptjax.training.step import loss_and_gradient
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.optimized]
 LAYERS, WIDTH, VOCAB, LENGTH, STEPS, WARMUP, RATE = 3, 48, 101, 40, 20, 5, 3e-3
 
 

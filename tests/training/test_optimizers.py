@@ -29,7 +29,7 @@ def newton_schulz(matrix):
     return u * s @ vt
 
 
-@pytest.mark.numerics
+@pytest.mark.optimized
 def test_muon_orthogonalizes_each_layer_alone_and_leaves_the_rest_to_adamw():
     trainer = trainer_for(optimizer__name="muon", optimizer__muon_momentum=0.8, optimizer__beta2=0.95)
     params, first, second = (random_like(trainer.specs, seed) for seed in range(3))

@@ -36,7 +36,7 @@ def test_the_last_validation_scores_each_token_of_the_split_once(unbroken, tmp_p
     assert (last["val_loss"], last["val_bpb"]) == pytest.approx((nats, nats / math.log(2)), abs=1e-5)
 
 
-@pytest.mark.numerics
+@pytest.mark.optimized
 def test_a_paused_run_equals_an_unbroken_one_bit_for_bit(train, unbroken, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     paused = train("relative", train__stop_after=7)

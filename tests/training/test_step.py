@@ -144,7 +144,7 @@ def test_schedules(schedule, rates):
     np.testing.assert_allclose(learning_rate(config, 110, np.array(list(rates))), list(rates.values()), rtol=1e-5)
 
 
-@pytest.mark.numerics
+@pytest.mark.optimized
 @pytest.mark.parametrize("schedule", ["cosine", "linear", "wsd"])
 def test_a_compiled_schedule_never_goes_below_zero(schedule):
     config = OptimizerConfig(learning_rate=2.0, warmup_steps=0, final_fraction=0.0, schedule=schedule)
