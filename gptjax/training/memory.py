@@ -10,14 +10,15 @@ from gptjax import sharding
 from gptjax.config import Config
 from gptjax.model import Params, WeightSpec
 from gptjax.model.weights import head_spec
+from gptjax.ops.accelerators import splash_block
 from gptjax.ops.attention import BLOCK_ROWS
 from gptjax.ops.cross_entropy import CHUNK_LOGITS, chunk_length
 
-ERROR = 0.15  # experiments/check_tpu.py holds the estimate to within this share of the TPU compiler's figure.
+ERROR = 0.15  # experiments/check_tpu.py and check_cuda.py hold the estimate to the compilers' figures by this share.
 _TPU_LANES = 128  # A TPU pads an array's last axis to a multiple of this.
-# These three are fitted to the TPU compiler's figures.
-_GAPS = 1.15  # Between the arrays that are kept.
-_ACCUMULATING = 2.5  # The sum over microbatches, one microbatch's gradient, and copies in transit.
+# These three are fitted to the compilers' figures.
+_GAPS = 1.15  # Between the arrays that are kept. A step with cuDNN's attention has next to none.
+_ACCUMULATING = {"cpu": 2.5, "tpu": 2.5, "gpu": 2}  # The microbatches' sum, one's gradient, and copies in transit.
 _GATHERED_LAYERS = 3  # With fsdp: the layer at work, the next one, and a gradient before it is scattered.
 
 
@@ -36,18 +37,21 @@ def estimate_memory(
         copies += width * _elements(specs, fsdp, tensor)
 
     kept, whole = _values_a_token(config, platform, kernel, tensor, remat)
-    at_work = whole * (1 if remat == "none" else 2)  # One layer's gradients, and its values if they are recomputed.
-    activations = width * microbatch * config.sequence_length * (_GAPS * model.num_layers * kept + at_work)
+    each_value = width * microbatch * config.sequence_length
+    stored = each_value * model.num_layers * kept * (1 if kernel == "cudnn" else _GAPS)
+    at_work = each_value * whole * (1 if remat == "none" else 2)  # A layer's gradients, and any recomputed values.
     rows = microbatch * chunk_length(microbatch, config.sequence_length, model.vocabulary, CHUNK_LOGITS[platform])
     logits = 4 * rows * _elements(head, 1, tensor) // head.shape[1] + 4 * _elements(head, 1, tensor)
+    if platform == "gpu":  # There it takes the logits' place.
+        at_work = max(0, at_work - logits)
     matrices = 4 * _elements([spec for spec in jax.tree.leaves(specs) if spec.role == "matrix"], fsdp, tensor)
     moments = 2 * weights - matrices * (config.optimizer.name == "muon")
     return {
         "weights": weights,
         "optimizer": moments,
-        "gradients": int(weights * (_ACCUMULATING if accumulates else 1)),
+        "gradients": int(weights * (_ACCUMULATING[platform] if accumulates else 1)),
         "weight_copies": copies,
-        "activations": int(activations),
+        "activations": int(stored + at_work + each_value * _kernel_values_a_token(config, kernel, tensor)),
         "logits": logits,
         # A CPU's arrays are saved in place, so training must go on in new ones.
         "checkpoint_copy": (weights + moments) * (platform == "cpu"),
@@ -82,8 +86,21 @@ def _values_a_token(config: Config, platform: str, kernel: str, tensor: int, rem
     block = min(config.train.attention_block or BLOCK_ROWS, T)
     attention_weights = {"plain": H * T, "blocked": H * (T + block) // 2}.get(kernel, 0)
     gated = c.mlp == "swiglu"
+    joined = H * E * (kernel != "cudnn")  # The other kernels take the heads' axis first.
     # Each norm's input and output; queries, keys, values and their result, by head and joined; the MLP's layers.
-    everything = 4 * D + 2 * (H + K) * padded + H * E * (1 + c.qk_norm) + K * E * c.qk_norm + (2 + 2 * gated) * F
+    everything = 4 * D + 2 * (H + K) * padded + joined + (H + K) * E * c.qk_norm + (2 + 2 * gated) * F
     everything += attention_weights
-    kept = {"none": everything, "matmuls": 2 * D + (H + 2 * K) * E + (1 + gated) * F, "full": D}[remat]
+    kept = {"none": everything, "matmuls": 2 * D + 2 * (H + K) * E + (1 + gated) * F, "full": D}[remat]
     return kept, everything
+
+
+def _kernel_values_a_token(config: Config, kernel: str, tensor: int) -> int:
+    """What grows with the sequence's length even in a fused kernel. The layers share it."""
+    model, T = config.model, config.sequence_length
+    if model.architecture == "toy" or model.attention != "causal":
+        return 0
+    if kernel == "splash":  # Each block of keys gives the queries a gradient of its own.
+        return (T // splash_block(T, config.train.attention_block) - 1) * model.num_heads // tensor * model.head_width
+    if kernel == "cudnn" and config.data.document_masks:  # A T by T mask, and under an older JAX its gradient.
+        return T * (1 + (jax.__version_info__ < (0, 11, 1)))
+    return 0

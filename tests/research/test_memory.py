@@ -1,8 +1,12 @@
-"""The quick estimate against what the TPU compiler (libtpu 0.0.42) reported to `make check-tpu`'s script."""
+"""The quick estimate against what the TPU compiler (libtpu 0.0.42) reported, and against sizes worked out on paper.
+
+`make check-cuda` holds it to the GPU compiler.
+"""
 
 import runpy
 from pathlib import Path
 
+import jax
 import pytest
 
 import gptjax
@@ -39,5 +43,19 @@ def planned(model, hardware, mesh, microbatch, remat, batch):
 @pytest.mark.parametrize("row", COMPILED, ids=lambda row: "-".join(map(str, row[:5])))
 def test_the_estimate_is_near_and_never_too_hopeful(row):
     plan, compiled = planned(*row[:-1]), row[-1] * 1e9
+    if plan.remat == "matmuls":  # The figures are of a step that did not keep attention's result.
+        config = gptjax.load_config(*MODELS[row[0]])
+        compiled += 2 * config.model.num_layers * config.model.d_model * config.model.context_length * row[3]
     assert plan.memory_per_device == pytest.approx(compiled, rel=0.15)
     assert compiled <= plan.memory_limit or not plan.fits
+
+
+@pytest.mark.parametrize("version, copies", [((0, 11, 0), 2), ((0, 11, 1), 1)])
+def test_cudnns_document_mask_is_counted(monkeypatch, version, copies):
+    def memory(hardware, masks):
+        overrides = {"model.context_length": 8192, "train.microbatch_size": 4, "data.document_masks": masks}
+        return gptjax.plan(gptjax.load_config("gpt2:full", overrides), hardware).memory_per_device
+
+    monkeypatch.setattr(jax, "__version_info__", version)
+    assert memory("h100-8", True) - memory("h100-8", False) == copies * 2 * 4 * 8192**2
+    assert memory("v5p-8", True) == memory("v5p-8", False)
