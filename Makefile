@@ -17,7 +17,8 @@ USABLE = import sys, ensurepip; sys.exit(sys.version_info < (3, 11))
 PYTHON ?= $(shell for name in python3 python3.13 python3.12 python3.11 python3.14 python; do \
 	$$name -c '$(USABLE)' 2>/dev/null && echo $$name && break; done)
 
-.PHONY: run test test-slow test-all test-oldest test-newest lint bench check-gpu check-tpu check-wheel check-colab constraints
+.PHONY: run test test-slow test-all test-oldest test-newest lint bench check-gpu check-cuda check-tpu
+.PHONY: check-wheel check-colab constraints
 
 run: $(VENV)/has-base  ## Train the tiny model and print samples.
 	$(BIN)/python -m gptjax.main --config=configs/tiny.py
@@ -48,6 +49,9 @@ bench: $(VENV)/has-reference  ## Training and decoding speed, beside PyTorch and
 
 check-gpu: $(VENV)/has-reference  ## Check a GPU, and time it beside PyTorch. It needs the `cuda` extra there.
 	$(BIN)/python experiments/check_gpu.py
+
+check-cuda: $(VENV)-cuda/has-cuda-compile  ## Compile the train step for GPUs, without one. CUDA_FLAGS=--small is quick.
+	$(<D)/bin/python experiments/check_cuda.py $(CUDA_FLAGS)
 
 check-tpu: $(VENV)-tpu/has-tpu  ## Compile the train step for TPUs, without one.
 	$(<D)/bin/python experiments/check_tpu.py
@@ -90,6 +94,11 @@ $(VENV)-oldest/has-test: setup.cfg | $(UV)
 $(VENV)-newest/has-test: setup.cfg | $(UV)
 	$(ALL_PYTHONS) $(UV) venv --quiet --clear --python="$(NEWEST_PYTHON)" $(@D)
 	$(UV) pip install --quiet --python=$(@D) --editable=".[test]"
+	@touch $@
+
+$(VENV)-cuda/has-cuda-compile: setup.cfg | $(UV)
+	$(ALL_PYTHONS) $(UV) venv --quiet --clear --python="$(NEWEST_PYTHON)" $(@D)
+	$(UV) pip install --quiet --python=$(@D) --editable=".[cuda-compile]"
 	@touch $@
 
 $(VENV)-tpu/has-tpu: setup.cfg constraints.txt | $(UV)

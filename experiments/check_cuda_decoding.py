@@ -1,11 +1,10 @@
-"""Compiles GPT-2's prefill and decoding loop for an H100 that is not there. It needs the extra `cuda-compile`.
+"""Compiles GPT-2's prefill and decoding loop for an H100 that is not there, as a part of check_cuda.py.
 
 A GPU's host reads the predicate of each conditional, and of each trip of a loop whose length the compiler does not
 know. The programs must have neither, and must leave the weights and the cache where they lie.
 """
 
 import math
-import sys
 
 import jax
 import jax.numpy as jnp
@@ -85,10 +84,3 @@ def decoding_checks(devices) -> dict[str, bool]:
             ),
         }
     return conditions
-
-
-if __name__ == "__main__":
-    conditions = decoding_checks(gptjax.gpu_devices("h100-1"))
-    for condition, holds in conditions.items():
-        print(f"{'ok' if holds else 'FAILED':6} {condition}")
-    sys.exit(not all(conditions.values()))

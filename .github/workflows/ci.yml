@@ -25,7 +25,7 @@ jobs:
       fail-fast: false
       matrix:
         os: [ubuntu-latest]
-        target: [lint, test-oldest, test-newest, test-slow, check-wheel, check-tpu]
+        target: [lint, test-oldest, test-newest, test-slow, check-wheel, check-tpu, check-cuda]
         include:
           - { os: macos-latest, target: test }
           - { os: macos-latest, target: check-wheel }
