@@ -6,8 +6,11 @@ not timings. With --profile it lists the kernels that move the most, which is wh
 
 import argparse
 import collections
+import os
 import sys
+import tempfile
 
+import jax
 import paper_programs
 from check_cuda_decoding import decoding_checks
 
@@ -110,6 +113,9 @@ if __name__ == "__main__":
     parser.add_argument("--small", action="store_true", help="only two models of two layers")
     parser.add_argument("--profile", type=int, default=0, metavar="N", help="list this many kernels of each step")
     args = parser.parse_args()
-    results = [check_counter(), report("decoding", decoding_checks(gptjax.gpu_devices("h100-1")))]
-    results += [check_step(*case, args.profile) for case in (SMALL_CASES if args.small else CASES + SMALL_CASES)]
+    with tempfile.TemporaryDirectory() as cache:
+        jax.config.update("jax_compilation_cache_dir", cache)
+        results = [check_counter(), report("decoding", decoding_checks(gptjax.gpu_devices("h100-1")))]
+        results += [check_step(*case, args.profile) for case in (SMALL_CASES if args.small else CASES + SMALL_CASES)]
+        results.append(report("the compilation cache", {"no untuned program is left in it": not os.listdir(cache)}))
     sys.exit(not all(results))

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from gptjax import xla_flags
 from gptjax.errors import require
 from gptjax.hardware import CHIPS, parse_hardware
-from gptjax.runtime import has_nvidia_gpu, stay_on_cpu
+from gptjax.runtime import has_nvidia_gpu, stay_on_cpu, stop_storing_programs
 
 JAX_VERSION = "0.11.2"  # The extra's. Later ones build cuDNN's graphs while they compile, which takes a driver.
 GPUS_A_HOST = 8
@@ -47,6 +47,7 @@ def gpu_devices(name: str) -> list[Any]:
     )
     from jax.experimental import topologies
 
+    stop_storing_programs()
     cudnn = metadata.version("nvidia-cudnn-cu12").split(".")[:3]
     if not has_nvidia_gpu():
         _do_without_a_driver(*map(int, cudnn))

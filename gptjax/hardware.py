@@ -9,7 +9,7 @@ import re
 from typing import Any
 
 from gptjax.errors import Error, did_you_mean, require
-from gptjax.runtime import has_tpu
+from gptjax.runtime import has_tpu, stop_storing_programs
 
 GIB = 2**30
 _GPU_SHARE = 0.75  # Of a GPU's memory, JAX takes this much unless XLA_PYTHON_CLIENT_MEM_FRACTION says more.
@@ -102,6 +102,7 @@ def tpu_devices(name: str) -> list[Any]:
         os.environ.update(TPU_ACCELERATOR_TYPE="v5litepod-8", TPU_WORKER_HOSTNAMES="localhost", TPU_LOG_DIR="disabled")
     from jax.experimental import topologies
 
+    stop_storing_programs()
     options: dict[str, Any] = {"chip_config_name": "megacore"} if chip in _TWO_CORES else {}
     if chips == 1:
         options["chips_per_host_bounds"] = (1, 1, 1)

@@ -1,6 +1,7 @@
 """Process-wide settings that make JAX faster, and a check for an accelerator that JAX cannot see."""
 
 import ctypes
+import math
 import os
 import platform
 import sys
@@ -70,6 +71,13 @@ def stay_on_cpu() -> None:
     import jax
 
     jax.config.update("jax_platforms", "cpu")
+
+
+def stop_storing_programs() -> None:
+    """For a process that compiles for absent devices. JAX cannot read those programs back, and none was autotuned."""
+    import jax
+
+    jax.config.update("jax_persistent_cache_min_compile_time_secs", math.inf)
 
 
 def has_tpu() -> bool:
