@@ -18,7 +18,7 @@ _OVERRIDE = "--config."
 
 class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
-        raise Error(f"{message}. See `{self.prog} --help`.")
+        raise Error(f"{message}{'' if message.endswith(('.', '?')) else '.'} See `{self.prog} --help`.")
 
 
 def _parser(name: str) -> argparse.ArgumentParser:
