@@ -62,7 +62,7 @@ def parse(arguments: Sequence[str]) -> argparse.Namespace:
     args, unknown = parser.parse_known_args(rest)
     if unknown:
         flag = unknown[0].partition("=")[0]
-        parser.error(f"{flag} is not a flag of {name}.{did_you_mean(flag, parser._option_string_actions)}".rstrip("."))
+        parser.error(f"{flag} is not a flag of {name}.{did_you_mean(flag, parser._option_string_actions)}")
     args.overrides, args.command = overrides, name
     return args
 

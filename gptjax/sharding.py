@@ -67,10 +67,11 @@ def sum_over_replicas(work: Callable[[Any, Any], Any], shared: Any, rows: Any) -
 
     Each replica works through its own rows alone, still split over its `fsdp` or `tensor` devices. Where it is
     split over both, the exchanges are left to XLA, whose partitioner aborts on a look-up inside such a replica.
+    Before JAX 0.10.2 that goes for either, since a TPU's kernels do not lower inside two `shard_map`s.
     """
     mesh = jax.sharding.get_abstract_mesh()
     others = {name for name, size in mesh.shape.items() if name != "data" and size > 1}
-    if mesh.shape.get("data", 1) == 1 or len(others) > 1:
+    if mesh.shape.get("data", 1) == 1 or len(others) > (1 if jax.__version_info__ >= (0, 10, 2) else 0):
         return work(shared, rows)
     return jax.shard_map(
         lambda shared, rows: jax.lax.psum(work(shared, rows), "data"),

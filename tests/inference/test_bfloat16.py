@@ -66,7 +66,7 @@ def test_attention_over_the_cache_sums_in_float32(queries):
     assert cache.k_BKSE.dtype == cache.v_BKSE.dtype == jnp.bfloat16
     values = np.random.default_rng(0).uniform(1, 2, cache.v_BKSE.shape).astype(jnp.bfloat16)
     new, positions = values[:, :, -queries:].swapaxes(1, 2), np.tile(np.arange(4096 - queries, 4096), (2, 1))
-    out, _ = jax.jit(Cache.attend)(cache._replace(v_BKSE=values), 0 * new, new, new, positions)
+    out, _ = jax.jit(Cache.attend)(cache._replace(v_BKSE=values), np.zeros_like(new), new, new, positions)
     assert out.dtype == jnp.bfloat16
     np.testing.assert_allclose(np.float32(out[:, -1]), np.float64(values).mean(axis=2), rtol=2**-8)
 

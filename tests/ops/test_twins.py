@@ -146,7 +146,8 @@ def test_project(shape):
 @pytest.mark.parametrize(("centred", "scaled", "biased"), [(True, True, True), (False, True, False), (False,) * 3])
 def test_normalize(centred, scaled, biased):
     def plain(x, scale, bias):
-        y = jax.nn.standardize(x, mean=None if centred else jnp.zeros(()), epsilon=1e-5, algorithm="stable")
+        y = x - x.mean(axis=-1, keepdims=True) if centred else x
+        y /= jnp.sqrt(jnp.mean(y**2, axis=-1, keepdims=True) + 1e-5)
         return y * (scale if scaled else 1) + (bias if biased else 0)
 
     def fast(x, scale, bias):

@@ -1,9 +1,6 @@
 """What eight devices hand each other in a step, read from the compiled program, and that the step is still right."""
 
 import json
-import os
-import subprocess
-import sys
 
 import jax
 import numpy as np
@@ -44,9 +41,9 @@ def observe(overrides, devices):
 
 @pytest.fixture(scope="module")
 def observed():
-    return json.loads(
-        subprocess.check_output([sys.executable, __file__], env=os.environ | {"JAX_NUM_CPU_DEVICES": "8"})
-    )
+    from runs import finish, spawn  # The script has no need of it, nor the path to it.
+
+    return json.loads(finish(spawn(program=[__file__], devices=8))[0])
 
 
 @pytest.mark.parametrize("mesh", MESHES)

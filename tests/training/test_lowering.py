@@ -3,16 +3,14 @@
 import dataclasses
 import functools
 import json
-import os
-import subprocess
-import sys
 
 import jax
 import numpy as np
 import pytest
 
 import gptjax
-from gptjax.ops import attention
+from gptjax import sharding
+from gptjax.ops import accelerators, attention
 from gptjax.training.step import train_step
 
 SMALL = {"model.num_layers": 2, "model.d_model": 128, "model.num_heads": 2, "model.context_length": 256}
@@ -25,6 +23,7 @@ CASES = {
     "tpu-two-axes": ("tpu", "gpt2", {"mesh.fsdp": 2, "train.remat": "matmuls"}, 1),
     "cuda-two-axes": ("cuda", "gpt2", MASKS | {"mesh.tensor": 2, "train.remat": "matmuls"}, 1),
 }
+ROWS = np.arange(8, dtype=np.float32).reshape(8, 1, 1, 1)
 KERNELS = {"tpu": ('"splash_mha_fwd', '"splash_mha_dkv'), "cuda": ("Softmax(", "SoftmaxBackward(")}
 
 
@@ -44,11 +43,21 @@ def lowered(platform, name, overrides, _):
         return step.trace(trainer.abstract_state, batch).lower(lowering_platforms=(platform,)).as_text()
 
 
+def kernel_gradient():
+    """Of each row's `w * ROWS**2`. Cotangents that crossed between replicas would pair one's rows with another's."""
+
+    def gradient(w, x):
+        return jax.grad(lambda w: accelerators._per_device(lambda q, k, *_: q * k, x * w, x, x, None).sum())(w)
+
+    with jax.set_mesh(sharding.make_mesh((4, 2, 1), jax.devices())):
+        return jax.jit(functools.partial(sharding.sum_over_replicas, gradient))(1.0, ROWS).item()
+
+
 @pytest.fixture(scope="module")
 def programs():
-    return json.loads(
-        subprocess.check_output([sys.executable, __file__], env=os.environ | {"JAX_NUM_CPU_DEVICES": "8"})
-    )
+    from runs import finish, spawn  # The script has no need of it, nor the path to it.
+
+    return json.loads(finish(spawn(program=[__file__], devices=8))[0])
 
 
 @pytest.mark.parametrize("case", CASES)
@@ -63,5 +72,9 @@ def test_a_tpu_embeds_by_a_product_in_bfloat16(programs):
     assert [case for case in CASES if "one_hot" in programs[case]] == ["tpu-three-axes", "tpu-two-axes"]
 
 
+def test_a_kernel_inside_a_replica_gets_the_right_gradient(programs):
+    assert programs["gradient"] == pytest.approx(np.square(ROWS).sum(), rel=1e-5)
+
+
 if __name__ == "__main__":
-    print(json.dumps({name: lowered(*case) for name, case in CASES.items()}))
+    print(json.dumps({name: lowered(*case) for name, case in CASES.items()} | {"gradient": kernel_gradient()}))
