@@ -19,7 +19,8 @@ def map_file(descriptor: int, size: int) -> memoryview:
     address = libc.mmap(None, size, mmap.PROT_READ, mmap.MAP_SHARED, descriptor, 0)
     if address == ctypes.c_void_p(-1).value:
         raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
-    libc.madvise(address, size, mmap.MADV_RANDOM)  # Reading ahead of a shuffled window is wasted.
+    if hasattr(mmap, "MADV_RANDOM"):  # Reading ahead of a shuffled window is wasted.
+        libc.madvise(address, size, mmap.MADV_RANDOM)
     memory = _LIVE[address] = (ctypes.c_char * size).from_address(address)
     weakref.finalize(memory, libc.munmap, address, size).atexit = False  # A thread may still be reading at exit.
     return memoryview(memory).toreadonly()
