@@ -8,7 +8,7 @@ import numpy as np
 
 from gptjax.config import ModelConfig
 from gptjax.data.tokenizer import CharTokenizer
-from gptjax.inference import LanguageModel
+from gptjax.inference import LanguageModel, decoding, programs, scoring
 from gptjax.storage.stored import StoredModel, part_specs
 
 LETTERS = "\n abcdefghijklmnopqrstuvwxyzé"
@@ -64,3 +64,20 @@ def same_weights(a, b):
                     yield name, None if x is None else (x.dtype, x.shape, x.tobytes())
 
     return list(arrays(a)) == list(arrays(b))
+
+
+def watch_temporaries(monkeypatch):
+    """A list that gains the bytes of temporaries of each program that decodes or scores from now on."""
+    sizes = []
+
+    def measured(function, tuning):
+        def run(model, *arguments):
+            compiled = programs.program(function, tuning).lower(model, *arguments).compile()
+            sizes.append(compiled.memory_analysis().temp_size_in_bytes)
+            return compiled(*arguments)
+
+        return run
+
+    monkeypatch.setattr(decoding, "program", measured)
+    monkeypatch.setattr(scoring, "program", measured)
+    return sizes

@@ -8,12 +8,21 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from small_models import CLASSIC, LLAMA, next_log_probs, random_text, same_weights, small_model, stored_model
+from small_models import (
+    CLASSIC,
+    LLAMA,
+    next_log_probs,
+    random_text,
+    same_weights,
+    small_model,
+    stored_model,
+    watch_temporaries,
+)
 from test_pretrained import GPT2, LOSSES, require_hub, wikitext_loss
 
 import gptjax
 from gptjax import extensions
-from gptjax.inference import LanguageModel, decoding, programs, scoring
+from gptjax.inference import LanguageModel, scoring
 from gptjax.main import main
 from gptjax.model import Cache, Execution
 from gptjax.ops import int8
@@ -156,17 +165,7 @@ def test_neither_loading_nor_decoding_holds_the_float32_model(tmp_path, monkeypa
     finally:
         tracemalloc.stop()
     assert 2**21 <= peak - after < 12 * 2**20 and after < 2.1 * lm.parameters
-    sizes = []
-
-    def measured(function, tuning):
-        def run(model, *arguments):
-            compiled = programs.program(function, tuning).lower(model, *arguments).compile()
-            sizes.append(compiled.memory_analysis().temp_size_in_bytes)
-            return compiled(*arguments)
-
-        return run
-
-    monkeypatch.setattr(decoding, "program", measured)
+    sizes = watch_temporaries(monkeypatch)
     lm.generate("a", 1)
     assert 0 < max(sizes) < 12 * 2**20
 

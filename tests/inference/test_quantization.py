@@ -6,10 +6,10 @@ import tracemalloc
 import jax
 import numpy as np
 import pytest
-from small_models import random_text, same_weights, small_model, stored_model
+from small_models import random_text, same_weights, small_model, stored_model, watch_temporaries
 
 import gptjax
-from gptjax.inference import LanguageModel, decoding, programs, scoring
+from gptjax.inference import LanguageModel
 from gptjax.storage.models import export_model, open_model
 
 
@@ -79,17 +79,6 @@ def test_loading_an_int8_export_never_holds_a_float32_matrix(wide_export):
 @pytest.mark.parametrize("work", [lambda lm: lm.generate("ab", 2), lambda lm: lm.score("a" * 200)], ids=["one", "many"])
 def test_running_never_holds_the_float32_weights(wide_export, monkeypatch, work):
     """Left to itself, XLA converts every matrix before it starts."""
-    lm, sizes = gptjax.load(wide_export), []
-
-    def measured(function, tuning):
-        def run(model, *arguments):
-            compiled = programs.program(function, tuning).lower(model, *arguments).compile()
-            sizes.append(compiled.memory_analysis().temp_size_in_bytes)
-            return compiled(*arguments)
-
-        return run
-
-    monkeypatch.setattr(decoding, "program", measured)
-    monkeypatch.setattr(scoring, "program", measured)
+    lm, sizes = gptjax.load(wide_export), watch_temporaries(monkeypatch)
     work(lm)
     assert max(sizes) < 2 * lm.parameters
