@@ -15,8 +15,8 @@ import paper_programs
 from check_cuda_decoding import decoding_checks
 
 import gptjax
-from gptjax.research import counts
-from gptjax.training.memory import ERROR, compiled_memory
+from gptjax.research.plan import counts
+from gptjax.run.memory import ERROR, compiled_memory
 
 TWO_LAYERS = {"model.num_layers": 2}
 MASKS = {"data.document_masks": True}

@@ -15,7 +15,7 @@ from gptjax.inference.decoding import CACHED_TOKENS, LONGEST_BURST, Decoder
 from gptjax.inference.sampling import Sampler
 from gptjax.model import Execution, build_model
 from gptjax.ops.int8 import Int8
-from gptjax.research import counts, hlo
+from gptjax.research.plan import counts, hlo
 
 LAYERS = 2  # Each of GPT-2's 12 compiles to the same kernels.
 MOST_BYTES = 1.15  # That a token moves, over those of the weights and the cache.

@@ -10,7 +10,7 @@ import sys
 import time
 
 import gptjax
-from gptjax.training.memory import compiled_memory
+from gptjax.run.memory import compiled_memory
 
 GIB = 2**30
 MEMORY = {"v4": 32 * GIB, "v5e": 16 * GIB, "v5p": 96 * GIB, "v6e": 32 * GIB}

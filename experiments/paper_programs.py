@@ -3,7 +3,7 @@
 import jax
 import jax.numpy as jnp
 
-from gptjax.research import counts
+from gptjax.research.plan import counts
 
 N = 512
 MATRIX, PRODUCT = 4 * N * N, 2 * N**3  # The bytes of a float32 matrix, and the FLOPs of the product of two.

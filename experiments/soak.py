@@ -30,7 +30,7 @@ SETTINGS = {
 
 # Each trainer is forked from a process that has done the imports, which would otherwise take most of the time.
 PROCESSES = multiprocessing.get_context("forkserver")
-PROCESSES.set_forkserver_preload(["gptjax.training.run", "orbax.checkpoint", "tensorboardX"])
+PROCESSES.set_forkserver_preload(["gptjax.run.start", "orbax.checkpoint", "tensorboardX"])
 
 
 def train(workdir, steps):

@@ -7,16 +7,16 @@ from typing import TYPE_CHECKING, Any
 
 from gptjax import data
 from gptjax.config import Config, build, resolve
-from gptjax.data.bucket import reaching
-from gptjax.files import PathLike
+from gptjax.system.bucket import reaching
+from gptjax.system.files import PathLike
 
 if TYPE_CHECKING:
-    from gptjax.research.plan import Plan
-    from gptjax.research.report import Report
-    from gptjax.research.scaling import ScalingLaw
-    from gptjax.research.sweep import SweepRun
-    from gptjax.training.loop import OnLog
-    from gptjax.training.outcome import TrainResult
+    from gptjax.research.plan.costs import Plan
+    from gptjax.research.report.tables import Report
+    from gptjax.research.scaling.law import ScalingLaw
+    from gptjax.research.sweep.grid import SweepRun
+    from gptjax.run.loop import OnLog
+    from gptjax.run.outcome import TrainResult
 
 
 def prepare(config: Any, out: PathLike | None = None, shard: tuple[int, int] | None = None) -> data.Corpus:
@@ -37,14 +37,14 @@ def plan(
 
     `compile` asks the real compiler, `mfu` is the share of peak FLOP/s to assume, and `price` is an hour's.
     """
-    from gptjax.research.plan import make_plan
+    from gptjax.research.plan.costs import make_plan
 
     return make_plan(resolve(_with_source_model(build(Config, config))[0]), hardware, compile, mfu, price)
 
 
 def size_model(config: Any, parameters: int | str) -> tuple[dict[str, Any], int]:
     """Overrides that give the config about so many parameters, such as "350M", and the count that they give."""
-    from gptjax.research.sizing import parse_count, propose
+    from gptjax.research.plan.sizing import parse_count, propose
 
     return propose(build(Config, config), parse_count(parameters))
 
@@ -55,8 +55,8 @@ def train(config: Any, workdir: PathLike, *, profile: bool = False, on_log: OnLo
     `on_log` is called with each line of metrics.jsonl once it is written, on the first host, while training waits.
     After SIGTERM or Ctrl-C it saves and raises `Interrupted`; when the loss is not finite, `Diverged`.
     """
-    from gptjax.storage.workdir import Workdir
-    from gptjax.training.run import run
+    from gptjax.run.start import run
+    from gptjax.storage.run.workdir import Workdir
 
     with reaching(workdir):
         return run(build(Config, config), Workdir(workdir), profile, on_log=on_log)
@@ -77,7 +77,7 @@ def sweep(
     What is done is skipped, and the rest resumed. `index` picks one run. They train in this process, or in
     `parallel` others: a number, or True for one on each device. `dry_run` stops once the data is prepared.
     """
-    from gptjax.research.sweep import run_sweep
+    from gptjax.research.sweep.grid import run_sweep
 
     return run_sweep(build(Config, config), workdir, grid or {}, runs, index, parallel, dry_run)
 
@@ -87,7 +87,7 @@ def report(workdir: PathLike, baseline: Mapping[str, Any] | None = None, *, samp
 
     `baseline` picks a group by its settings, such as {"optimizer.name": "adamw"}. The best `samples` are sampled.
     """
-    from gptjax.research.report import make_report
+    from gptjax.research.report.tables import make_report
 
     return make_report(workdir, baseline, samples)
 
@@ -104,8 +104,8 @@ def fit_scaling_law(
 
     Every point counts, less the `drop_highest` losses; with `best_only`, the best settings of each size and length.
     """
-    from gptjax.research.points import read_points
-    from gptjax.research.scaling import fit
+    from gptjax.research.scaling.law import fit
+    from gptjax.research.scaling.points import read_points
 
     return fit(read_points(runs, drop_highest, best_only), budget, resamples)
 
@@ -113,6 +113,6 @@ def fit_scaling_law(
 def _with_source_model(config: Config) -> tuple[Config, data.Tokenizer | None]:
     if not config.train.init_from:
         return config, None
-    from gptjax.training.run import with_source_model  # It imports JAX, which `prepare` otherwise does without.
+    from gptjax.run.start import with_source_model  # It imports JAX, which `prepare` otherwise does without.
 
     return with_source_model(config)

@@ -8,9 +8,10 @@ import traceback
 from collections.abc import Sequence
 from typing import NoReturn
 
-from gptjax import __version__, extensions
-from gptjax.console import printable
-from gptjax.errors import Error, did_you_mean
+from gptjax import __version__
+from gptjax.config import extensions
+from gptjax.system.console import printable
+from gptjax.system.errors import Error, did_you_mean
 
 COMMANDS = ("train", "prepare", "plan", "sample", "eval", "export", "sweep", "report", "fit", "check")
 _OVERRIDE = "--config."
@@ -75,7 +76,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         return 0
     try:
         args = parse(arguments)
-        from gptjax.runtime import configure, stay_on_cpu
+        from gptjax.system.runtime import configure, stay_on_cpu
 
         configure(allocator=args.command != "prepare")
         if args.on_cpu:

@@ -11,7 +11,7 @@ import time
 import pytest
 
 import gptjax
-from gptjax.files import as_path
+from gptjax.system.files import as_path
 
 STEPS = 20
 CONFIG = """

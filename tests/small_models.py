@@ -7,7 +7,7 @@ import random
 import numpy as np
 
 from gptjax.config import ModelConfig
-from gptjax.data.tokenizer import CharTokenizer
+from gptjax.data.tokenizers.kinds import CharTokenizer
 from gptjax.inference import LanguageModel, decoding, programs, scoring
 from gptjax.storage.stored import StoredModel, part_specs
 

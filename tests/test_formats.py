@@ -9,8 +9,8 @@ from fixtures.make import PAUSE, config_of, losses, outputs_of_corpus, outputs_o
 from runs import snapshot
 
 import gptjax
-from gptjax.data.tokenizer import ByteTokenizer
-from gptjax.data.vocabulary import TRAINERS
+from gptjax.data.preparation.vocabulary import TRAINERS
+from gptjax.data.tokenizers.kinds import ByteTokenizer
 
 RELEASES = sorted(path.parent for path in Path(__file__).parent.glob("fixtures/*/recorded.json"))
 

@@ -79,8 +79,8 @@ def test_preparing_continues_among_finders_files(run_file, tmp_path):
     config.data.source = str(shutil.copy(config.data.source, tmp_path))
     expected = gptjax.prepare(config).fingerprint
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("gptjax.data.parts.PART_CHARS", 1000)
-        patch.setattr("gptjax.data.passages.PASSAGE_CHARS", 1000)
+        patch.setattr("gptjax.data.preparation.parts.PART_CHARS", 1000)
+        patch.setattr("gptjax.data.preparation.passages.PASSAGE_CHARS", 1000)
         assert not gptjax.prepare(config, out, (0, 2)).complete
         litter(out)
         assert gptjax.prepare(config, out, (1, 2)).train_tokens == gptjax.prepare(config).train_tokens

@@ -15,7 +15,7 @@ import pytest
 
 import gptjax
 from gptjax import main
-from gptjax.data.named import NAMED_DATASETS
+from gptjax.data.sources.named import NAMED_DATASETS
 
 ROOT = Path(__file__).parents[1]
 BLOCK = re.compile(r"(?ms)^(<!-- needs: [^\n]*-->\s*)?^```sh\n(.*?)^```")

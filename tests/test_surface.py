@@ -13,12 +13,12 @@ from gptjax.config import Config, flatten
 from gptjax.config.loading import ConfigFile, shipped_configs
 from gptjax.data import Corpus, Tokenizer
 from gptjax.inference.evaluation import Evaluation
-from gptjax.research.plan import Plan
-from gptjax.research.report import Report
-from gptjax.research.scaling import ScalingLaw
-from gptjax.research.sweep import SweepRun
+from gptjax.research.plan.costs import Plan
+from gptjax.research.report.tables import Report
+from gptjax.research.scaling.law import ScalingLaw
+from gptjax.research.sweep.grid import SweepRun
+from gptjax.run.outcome import TrainResult
 from gptjax.storage.models import Export
-from gptjax.training.outcome import TrainResult
 
 PINNED = Path(__file__).parent / "fixtures" / "surface.txt"
 RESULTS = Corpus, Evaluation, Export, Plan, Report, ScalingLaw, SweepRun, Tokenizer, TrainResult

@@ -4,7 +4,7 @@ import json
 
 import gptjax
 from gptjax.config import Config, as_dict, build, resolve
-from gptjax.files import write_json
+from gptjax.system.files import write_json
 
 CODE = {"commit": "c" * 40, "modified": False, "source": "1" * 64, "extensions": {}}
 

@@ -4,10 +4,10 @@ import argparse
 import dataclasses
 
 import gptjax
-from gptjax import console
 from gptjax.cli import flags
 from gptjax.cli.output import print_json
-from gptjax.errors import require
+from gptjax.system import console
+from gptjax.system.errors import require
 
 EXAMPLE = "gptjax check --workdir=gs://my-bucket/runs --config=125m"
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from gptjax.cli import flags
 from gptjax.cli.output import print_json, print_table
-from gptjax.errors import require
+from gptjax.system.errors import require
 
 EXAMPLE = "gptjax eval --model=openai-community/gpt2 --data=test.txt --stride=512"
 

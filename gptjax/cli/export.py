@@ -2,9 +2,9 @@
 
 import argparse
 
-from gptjax import console
 from gptjax.cli import flags
 from gptjax.cli.output import print_json
+from gptjax.system import console
 
 EXAMPLE = "gptjax export --model=runs/tiny --out=exports/tiny --format=hf"
 

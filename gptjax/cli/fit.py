@@ -5,8 +5,8 @@ from pathlib import PurePath
 from typing import Any
 
 import gptjax
-from gptjax import console
 from gptjax.cli.output import print_json
+from gptjax.system import console
 
 EXAMPLE = "gptjax fit --runs=runs/sizes --budget=1e21"
 
@@ -26,8 +26,8 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    from gptjax.files import as_path
-    from gptjax.research.scaling import NAMES
+    from gptjax.research.scaling.law import NAMES
+    from gptjax.system.files import as_path
 
     options = {key: getattr(args, key) for key in ("budget", "drop_highest", "best_only", "resamples")}
     law = gptjax.fit_scaling_law(args.runs, **options)

@@ -5,7 +5,7 @@ import math
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from gptjax.console import table
+from gptjax.system.console import table
 
 
 def print_json(fields: Mapping[str, Any]) -> None:

@@ -6,7 +6,7 @@ import dataclasses
 import gptjax
 from gptjax.cli import flags
 from gptjax.cli.output import print_json
-from gptjax.errors import require
+from gptjax.system.errors import require
 
 EXAMPLE = "gptjax plan --config=gpt2 --hardware=v5e-8 --price=9.6"
 
@@ -27,7 +27,7 @@ def run(args: argparse.Namespace) -> None:
     base = args.config or "125m"
     config, overrides, text = gptjax.load_config(base, args.overrides), {}, None
     if args.parameters:
-        from gptjax.research.sizing import config_file
+        from gptjax.research.plan.sizing import config_file
 
         shape, count = gptjax.size_model(config, args.parameters)
         overrides = args.overrides | shape | {key: v for key, v in args.overrides.items() if key == "train.steps"}

@@ -3,10 +3,10 @@
 import argparse
 
 import gptjax
-from gptjax import console
 from gptjax.cli import flags
 from gptjax.cli.output import print_json
-from gptjax.errors import require
+from gptjax.system import console
+from gptjax.system.errors import require
 
 EXAMPLE = "gptjax prepare --config=125m --config.data.source='corpus/*.jsonl.gz' --out=prepared"
 

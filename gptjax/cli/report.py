@@ -3,9 +3,9 @@
 import argparse
 
 import gptjax
-from gptjax import console
 from gptjax.cli.output import print_json
-from gptjax.errors import require
+from gptjax.system import console
+from gptjax.system.errors import require
 
 EXAMPLE = "gptjax report --workdir=runs/rates --baseline=optimizer.learning_rate=2e-3"
 ON_CPU = True  # Runs in progress hold the devices.

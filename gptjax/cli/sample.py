@@ -7,10 +7,10 @@ import io
 import sys
 from typing import Any
 
-from gptjax import console
 from gptjax.cli import flags
 from gptjax.cli.output import print_json
-from gptjax.errors import Error, require
+from gptjax.system import console
+from gptjax.system.errors import Error, require
 
 EXAMPLE = 'gptjax sample --model=runs/tiny --prompt="def " --temperature=0.8 --top_k=40'
 
@@ -77,7 +77,7 @@ def _sample(lm: Any, prompt: str, args: argparse.Namespace) -> None:
 
 def _read_stdin() -> str:
     """The text without a last line break, which `echo` and editors add."""
-    from gptjax.data.decoding import encoding_of
+    from gptjax.data.sources.decoding import encoding_of
 
     content = sys.stdin.buffer.read()
     try:

@@ -6,10 +6,10 @@ import json
 import shlex
 
 import gptjax
-from gptjax import console
 from gptjax.cli import flags
 from gptjax.cli.output import print_json, print_table
-from gptjax.errors import Error, require
+from gptjax.system import console
+from gptjax.system.errors import Error, require
 
 EXAMPLE = "gptjax sweep --config=tiny --grid=optimizer.learning_rate=2e-3,8e-3 --grid=seed=0,1,2 --workdir=runs/rates"
 ON_CPU = True  # The devices are the workers'.
@@ -60,7 +60,7 @@ def run(args: argparse.Namespace) -> int:
     options = {"index": args.index, "parallel": args.parallel, "dry_run": args.dry_run}
 
     from gptjax.research.results import shown
-    from gptjax.research.workers import Stopped
+    from gptjax.research.sweep.workers import Stopped
 
     try:
         runs = gptjax.sweep(config, args.workdir, grid, listed, **options)

@@ -5,12 +5,12 @@ import dataclasses
 from typing import TYPE_CHECKING, Any
 
 import gptjax
-from gptjax import console
 from gptjax.cli import flags
 from gptjax.cli.output import print_json
+from gptjax.system import console
 
 if TYPE_CHECKING:
-    from gptjax.training.outcome import TrainResult
+    from gptjax.run.outcome import TrainResult
 
 EXAMPLE = "gptjax train --config=tiny --config.data.source=novel.txt --workdir=runs/novel"
 

@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass
 
-from gptjax.errors import Error, require, require_choice
+from gptjax.system.errors import Error, require, require_choice
 
 FORMATS = ("text", "json", "csv", "tsv", "parquet", "tokens")
 

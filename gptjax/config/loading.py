@@ -9,9 +9,9 @@ from typing import Any
 
 from ml_collections import ConfigDict
 
-from gptjax import extensions
+from gptjax.config import extensions
 from gptjax.config.schema import Config, apply_overrides, as_dict, build
-from gptjax.errors import Error, did_you_mean, require
+from gptjax.system.errors import Error, did_you_mean, require
 
 
 def default_config() -> ConfigDict:

@@ -2,9 +2,9 @@
 
 from dataclasses import dataclass
 
-from gptjax import extensions
+from gptjax.config import extensions
 from gptjax.config.extensible import Extensible
-from gptjax.errors import Error, require, require_choice
+from gptjax.system.errors import Error, require, require_choice
 
 ARCHITECTURES = ("gpt", "toy")
 NORMS = ("layernorm", "rmsnorm")

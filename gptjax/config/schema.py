@@ -11,12 +11,12 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, TypeVar
 
-from gptjax import extensions
+from gptjax.config import extensions
 from gptjax.config.data import DataConfig
 from gptjax.config.extensible import Extensible
 from gptjax.config.model import ModelConfig
 from gptjax.config.training import MeshConfig, OptimizerConfig, TrainConfig
-from gptjax.errors import Error, did_you_mean, require
+from gptjax.system.errors import Error, did_you_mean, require
 
 Section = TypeVar("Section")
 

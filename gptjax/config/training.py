@@ -2,9 +2,9 @@
 
 from dataclasses import dataclass
 
-from gptjax import extensions
+from gptjax.config import extensions
 from gptjax.config.extensible import Extensible
-from gptjax.errors import require, require_choice
+from gptjax.system.errors import require, require_choice
 
 SCHEDULES = ("cosine", "linear", "wsd", "constant")
 DTYPES = ("float32", "bfloat16")

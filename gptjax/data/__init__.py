@@ -1,12 +1,12 @@
 """From raw text to batches of tokens. Nothing here imports JAX."""
 
 from gptjax.data.corpus import Corpus, open_corpus
-from gptjax.data.folders import is_prepared
 from gptjax.data.loader import Batch, TrainLoader, ValidationSet
-from gptjax.data.passages import read_documents
-from gptjax.data.preparation import existing_tokenizer, prepare
-from gptjax.data.tokenizer import Tokenizer
-from gptjax.data.tokenizer_files import load_tokenizer
+from gptjax.data.preparation.folders import is_prepared
+from gptjax.data.preparation.passages import read_documents
+from gptjax.data.preparation.prepare import existing_tokenizer, prepare
+from gptjax.data.tokenizers.kinds import Tokenizer
+from gptjax.data.tokenizers.loading import load_tokenizer
 
 __all__ = [
     "Batch",

@@ -10,13 +10,13 @@ import numpy as np
 from etils import epath
 
 from gptjax.config.data import DataConfig
-from gptjax.data.bucket import reaching, sizes_in
 from gptjax.data.shard_cache import ShardCache
 from gptjax.data.shards import Shard, Tokens, shard_name
-from gptjax.data.tokenizer import Tokenizer
-from gptjax.data.tokenizer_files import load_tokenizer
-from gptjax.errors import Error, require
-from gptjax.files import PathLike, as_path, is_remote, read_json
+from gptjax.data.tokenizers.kinds import Tokenizer
+from gptjax.data.tokenizers.loading import load_tokenizer
+from gptjax.system.bucket import reaching, sizes_in
+from gptjax.system.errors import Error, require
+from gptjax.system.files import PathLike, as_path, is_remote, read_json
 
 FORMAT_VERSION = 1
 MANIFEST = "corpus.json"

@@ -12,7 +12,7 @@ import numpy as np
 
 from gptjax.data.corpus import Corpus
 from gptjax.data.shards import UNSCORED
-from gptjax.errors import require
+from gptjax.system.errors import require
 
 _PREFETCH = 2
 _READ_TOKENS = 1 << 14

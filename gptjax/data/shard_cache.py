@@ -8,11 +8,11 @@ from pathlib import Path
 
 import numpy as np
 
-from gptjax.console import warn
-from gptjax.data.bucket import filesystem, reaching
 from gptjax.data.shards import Mapped, Shard, shard_digest
-from gptjax.errors import Error
-from gptjax.files import cache_dir, write_atomic
+from gptjax.system.bucket import filesystem, reaching
+from gptjax.system.console import warn
+from gptjax.system.errors import Error
+from gptjax.system.files import cache_dir, write_atomic
 
 _CONCURRENT_READS = 96
 _SPARE_DISK_BYTES = 2 << 30

@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from gptjax.data.mapping import live_maps, map_file
-from gptjax.data.tokenizer import Tokenizer
-from gptjax.errors import require
+from gptjax.data.tokenizers.kinds import Tokenizer
+from gptjax.system.errors import require
 
 UNSCORED = np.uint32(1 << 31)  # Set on the tokens of a prompt.
 _MOST_MAPS = 32_768  # Half of what Linux allows a process, and a trillion tokens.

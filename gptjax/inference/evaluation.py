@@ -7,12 +7,12 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from gptjax import console
 from gptjax.config import DataConfig
 from gptjax.data import is_prepared, open_corpus, read_documents
 from gptjax.data.shards import UNSCORED
-from gptjax.errors import require, require_count
 from gptjax.inference.scoring import Window, score_groups, sliding_windows
+from gptjax.system import console
+from gptjax.system.errors import require, require_count
 
 if TYPE_CHECKING:
     from gptjax.inference.language_model import LanguageModel

@@ -16,9 +16,9 @@ from lm_eval.api.model import TemplateLM
 from lm_eval.models.utils import normalize_gen_kwargs
 from lm_eval.tasks import TaskManager
 
-from gptjax import console
-from gptjax.errors import Error, did_you_mean, require
 from gptjax.inference.scoring import Scores, score_groups, sliding_windows
+from gptjax.system import console
+from gptjax.system.errors import Error, did_you_mean, require
 
 if TYPE_CHECKING:
     from gptjax.inference.language_model import LanguageModel

@@ -10,10 +10,7 @@ from typing import Any, overload
 import jax
 import numpy as np
 
-from gptjax import console
 from gptjax.config import DataConfig, build
-from gptjax.errors import Error, require, require_choice, require_count
-from gptjax.files import PathLike
 from gptjax.inference import evaluation, scoring
 from gptjax.inference.continuation import Continuation
 from gptjax.inference.decoding import LONGEST_BURST, Decoder
@@ -21,6 +18,9 @@ from gptjax.inference.sampling import Sampler
 from gptjax.model import Execution, Model, build_model, count_parameters
 from gptjax.storage.models import Export, export_model, open_model
 from gptjax.storage.stored import StoredModel, read_from
+from gptjax.system import console
+from gptjax.system.errors import Error, require, require_choice, require_count
+from gptjax.system.files import PathLike
 
 
 def load(

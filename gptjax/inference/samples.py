@@ -2,8 +2,8 @@
 
 from collections.abc import Sequence
 
-from gptjax.errors import Error
 from gptjax.inference.language_model import load
+from gptjax.system.errors import Error
 
 
 def sample_run(workdir: str, prompts: Sequence[str], tokens: int, seed: int) -> list[tuple[str, str]]:

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from gptjax.errors import require, require_count
+from gptjax.system.errors import require, require_count
 
 _GROUP = 256
 _BITS = 30  # Floats from 0 to 1 fit in these, and are ordered as their bits are.

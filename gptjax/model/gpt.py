@@ -21,7 +21,7 @@ from gptjax.ops.accelerators import is_attention_result
 from gptjax.ops.attention import KERNELS
 from gptjax.ops.cross_entropy import Head
 from gptjax.ops.linear import embed, embed_by_product
-from gptjax.sharding import constrain
+from gptjax.ops.sharding import constrain
 
 _SAVED_BY_REMAT = {
     "matmuls": jax.checkpoint_policies.save_from_both_policies(

@@ -7,14 +7,13 @@ import jax
 import jax.numpy as jnp
 from flax import linen as nn
 
-from gptjax import extensions
-from gptjax.config import ModelConfig
+from gptjax.config import ModelConfig, extensions
 from gptjax.model.cache import Cache
 from gptjax.model.weights import Role, weight
 from gptjax.ops.barriers import recomputed
 from gptjax.ops.linear import add_bias, project
 from gptjax.ops.norm import normalize
-from gptjax.sharding import constrain
+from gptjax.ops.sharding import constrain
 
 ACTIVATIONS: dict[str, Callable[[jax.Array], jax.Array]] = {
     "gelu": functools.partial(jax.nn.gelu, approximate=True),

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from flax import linen as nn
 from flax import struct
 
-from gptjax.sharding import Axes
+from gptjax.ops.sharding import Axes
 
 Params = dict[str, Any]  # Nested dicts of arrays.
 Role = Literal["embedding", "position", "matrix", "head", "bias", "norm"]

@@ -5,7 +5,7 @@ from typing import Any
 
 import jax
 
-from gptjax.sharding import is_split, partition
+from gptjax.ops.sharding import is_split, partition
 
 SPLASH_BLOCK = 1024
 RESULT_NAME = "attention"  # Marks what a kernel's backward pass needs of its forward one, for `is_attention_result`.

@@ -11,9 +11,9 @@ import jax
 import jax.numpy as jnp
 from jax.ad_checkpoint import checkpoint_name
 
-from gptjax.errors import Error
 from gptjax.ops.accelerators import RESULT_NAME, cudnn_attention, cudnn_obstacle, splash_attention, splash_obstacle
 from gptjax.ops.barriers import cpu_barrier
+from gptjax.system.errors import Error
 
 BLOCK_ROWS = 256
 _MASKED = -1e30  # Finite, so that a row with nothing to attend to gives no NaN.

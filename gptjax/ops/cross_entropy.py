@@ -15,7 +15,7 @@ import numpy as np
 
 from gptjax.ops.barriers import accelerator_barrier
 from gptjax.ops.linear import unembed
-from gptjax.sharding import batch_shards, constrain
+from gptjax.ops.sharding import batch_shards, constrain
 
 CHUNK_LOGITS = {"cpu": 2**26, "tpu": 2**26, "gpu": 2**29}  # The most that a device holds at once.
 VOCAB_MULTIPLE = {"cpu": 1, "tpu": 1, "gpu": 128}  # A GPU's fast products need aligned rows. A TPU pads by itself.

@@ -9,9 +9,9 @@ from typing import Any
 from etils import epath
 
 from gptjax.config import flatten
-from gptjax.errors import require
-from gptjax.files import PathLike, as_path, read_json
-from gptjax.storage.workdir import FORMAT_VERSION, is_workdir
+from gptjax.storage.run.workdir import FORMAT_VERSION, is_workdir
+from gptjax.system.errors import require
+from gptjax.system.files import PathLike, as_path, read_json
 
 ENTRY = "sweep.json"  # What a sweep knows of a run, in that run's folder.
 BLOWN_UP = 2  # A run that ends at this many times the loss of guessing has diverged, even without a NaN.

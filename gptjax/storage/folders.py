@@ -12,9 +12,9 @@ import ml_dtypes  # noqa: F401  It teaches NumPy bfloat16, which safetensors the
 import numpy as np
 import safetensors
 
-from gptjax.data import hub
-from gptjax.errors import Error, require
-from gptjax.files import as_path, is_remote
+from gptjax.data.sources import hub
+from gptjax.system.errors import Error, require
+from gptjax.system.files import as_path, is_remote
 
 FLOAT_TYPES = ("F64", "F32", "F16", "BF16")
 

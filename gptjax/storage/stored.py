@@ -9,13 +9,13 @@ from typing import Any, Self
 import jax
 import numpy as np
 
-from gptjax import console
 from gptjax.config import ModelConfig
 from gptjax.data import Tokenizer
-from gptjax.errors import require, require_choice
 from gptjax.model import Params, WeightSpec, build_model
 from gptjax.ops import int8
 from gptjax.ops.int8 import Int8
+from gptjax.system import console
+from gptjax.system.errors import require, require_choice
 
 Weight = np.ndarray | Int8
 # A weight is found by its dotted name, such as "mlp.up.kernel", and its layer: None outside the blocks.

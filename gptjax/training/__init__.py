@@ -1,1 +1,1 @@
-"""Optimizers, the train step, and the loop around it."""
+"""The objective, the optimizers and the train step: pure functions, which touch no file."""

@@ -4,8 +4,7 @@ import dataclasses
 
 import jax
 
-from gptjax import extensions
-from gptjax.config import Config
+from gptjax.config import Config, extensions
 from gptjax.data import Batch
 from gptjax.model import Model
 from gptjax.ops.cross_entropy import CHUNK_LOGITS, VOCAB_MULTIPLE, Head, chunked_cross_entropy

@@ -6,8 +6,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from gptjax import extensions
-from gptjax.config import Config, OptimizerConfig
+from gptjax.config import Config, OptimizerConfig, extensions
 from gptjax.model import Params
 from gptjax.ops.orthogonalize import orthogonalize
 

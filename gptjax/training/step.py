@@ -9,7 +9,7 @@ import optax
 from gptjax.config import Config
 from gptjax.data import Batch
 from gptjax.model import Model, Params
-from gptjax.sharding import batch_shards, constrain, sum_over_replicas
+from gptjax.ops.sharding import batch_shards, constrain, sum_over_replicas
 from gptjax.training.objective import Objective, build_objective
 from gptjax.training.optimizers import learning_rate
 

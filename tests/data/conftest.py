@@ -5,7 +5,8 @@ import threading
 import pytest
 from web_server import WebServer
 
-from gptjax.data import merging, parts, passages, remote
+from gptjax.data.preparation import merging, parts, passages
+from gptjax.data.sources import remote
 
 
 @pytest.fixture(autouse=True)

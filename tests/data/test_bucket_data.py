@@ -9,7 +9,7 @@ from corpora import as_jsonl, as_parquet, contents, documents_in, prepared, pros
 
 from gptjax import Error
 from gptjax.data import TrainLoader, open_corpus
-from gptjax.files import as_path
+from gptjax.system.files import as_path
 
 DOCUMENTS = prose(200)
 SHARD_BYTES = 18_000

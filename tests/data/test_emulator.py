@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from gptjax.files import as_path
+from gptjax.system.files import as_path
 
 
 def test_paths_write_list_and_remove(bucket):

@@ -14,7 +14,7 @@ from hypothesis import given, strategies
 from gptjax import Error
 from gptjax.data import TrainLoader, ValidationSet
 from gptjax.data.loader import permute
-from gptjax.data.tokenizer import WordTokenizer
+from gptjax.data.tokenizers.kinds import WordTokenizer
 
 T = 16
 

@@ -8,9 +8,8 @@ import pytest
 from small_models import stored_model
 
 import gptjax
-from gptjax import extensions
-from gptjax.config import Config, build, resolve
-from gptjax.data.tokenizer import WordTokenizer
+from gptjax.config import Config, build, extensions, resolve
+from gptjax.data.tokenizers.kinds import WordTokenizer
 from gptjax.inference import LanguageModel
 from gptjax.ops.cross_entropy import Head
 

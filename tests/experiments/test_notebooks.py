@@ -9,7 +9,7 @@ import pytest
 from runs import metrics
 
 import gptjax
-from gptjax.data.hub import download_file
+from gptjax.data.sources.hub import download_file
 
 NOTEBOOKS = Path(__file__).parents[2] / "experiments" / "notebooks"
 

@@ -21,7 +21,7 @@ from small_models import (
 from test_pretrained import GPT2, LOSSES, require_hub, wikitext_loss
 
 import gptjax
-from gptjax import extensions
+from gptjax.config import extensions
 from gptjax.inference import LanguageModel, scoring
 from gptjax.main import main
 from gptjax.model import Cache, Execution
@@ -144,7 +144,7 @@ def test_extensions_get_bfloat16_arrays(monkeypatch):
 
 
 def test_the_command_line(lm, folder, tmp_path, capsys, monkeypatch):
-    monkeypatch.setattr("gptjax.runtime.configure", lambda *_, **__: None)
+    monkeypatch.setattr("gptjax.system.runtime.configure", lambda *_, **__: None)
     (tmp_path / "a.txt").write_text(TEXT)
     assert main(["eval", f"--model={folder}", "--dtype=bfloat16", f"--data={tmp_path}", "--json"]) == 0
     loss = json.loads(capsys.readouterr().out)["loss"]

@@ -8,7 +8,7 @@ import pytest
 from small_models import CLASSIC, CONTEXT, LETTERS, LLAMA, next_log_probs, random_text, small_model, stored_model
 
 import gptjax
-from gptjax.data.tokenizer import CharTokenizer
+from gptjax.data.tokenizers.kinds import CharTokenizer
 from gptjax.inference import LanguageModel
 
 MODERN = dataclasses.replace(LLAMA, qk_norm=True, mlp="relu2", head_bias=True)

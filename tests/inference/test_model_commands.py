@@ -18,7 +18,7 @@ def folder(tmp_path_factory):
 
 @pytest.fixture
 def run(folder, capsys, monkeypatch):
-    monkeypatch.setattr("gptjax.runtime.configure", lambda allocator: None)
+    monkeypatch.setattr("gptjax.system.runtime.configure", lambda allocator: None)
 
     def run(command, *flags, status=0):
         assert main([command, f"--model={folder}", *flags]) == status

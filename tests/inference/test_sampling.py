@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from gptjax.data.tokenizer import ByteTokenizer, WordTokenizer
+from gptjax.data.tokenizers.kinds import ByteTokenizer, WordTokenizer
 from gptjax.inference.continuation import Continuation
 from gptjax.inference.sampling import Sampler
 

@@ -41,7 +41,7 @@ def test_a_bucket_that_refuses_gets_one_message(use, status, message, bucket, gc
 
 
 def test_a_local_failure_is_not_blamed_on_the_bucket(bucket, gcs_server, run_file, tmp_path):
-    gptjax.files.write_atomic(f"{bucket}/a.txt", b"some text " * 100)
+    gptjax.system.files.write_atomic(f"{bucket}/a.txt", b"some text " * 100)
     (tmp_path / "file").touch()
     with pytest.raises(gptjax.Error, match="Cannot write the prepared data"):
         gptjax.prepare(gptjax.load_config(run_file, {"data.source": f"{bucket}/a.txt"}), tmp_path / "file" / "out")
@@ -51,7 +51,7 @@ def test_a_local_failure_is_not_blamed_on_the_bucket(bucket, gcs_server, run_fil
 def test_an_installed_tensorflow_is_left_alone(bucket, tmp_path, monkeypatch):
     (tmp_path / "tensorflow.py").write_text("raise SystemExit('TensorFlow was imported')")
     monkeypatch.delenv("EPATH_USE_TF", raising=False)
-    program = f"from gptjax.files import write_atomic; write_atomic('{bucket}/a', b'a')"
+    program = f"from gptjax.system.files import write_atomic; write_atomic('{bucket}/a', b'a')"
     subprocess.run([sys.executable, "-c", program], cwd=tmp_path, check=True)
 
 
@@ -110,7 +110,7 @@ def hub(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("shard_bytes", [2**30, 1])
 def test_a_model_on_the_hub_loads_and_then_outlives_an_outage(hub, shard_bytes, monkeypatch):
-    monkeypatch.setattr("gptjax.storage.huggingface.SHARD_BYTES", shard_bytes)
+    monkeypatch.setattr("gptjax.storage.hf.weights.SHARD_BYTES", shard_bytes)
     export_model(stored_model(), hub.folder, "hf")
     assert same_weights(open_model("owner/model"), open_model(hub.folder))
     hub.down = ""

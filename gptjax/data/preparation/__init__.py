@@ -1,0 +1,1 @@
+"""Tokenizes a source once, into the shards of a corpus."""

@@ -1,0 +1,82 @@
+"""Reads a source as passages: whole documents, or stretches of long ones, that tokenize independently."""
+
+import hashlib
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from gptjax.config.data import DataConfig
+from gptjax.data.sources.file import File
+from gptjax.data.sources.listing import find_files
+from gptjax.data.sources.readers import Document, Reader, Skip
+from gptjax.data.tokenizers.cutting import cut
+from gptjax.data.tokenizers.kinds import CONTEXT_CHARS
+from gptjax.system.errors import require
+
+PASSAGE_CHARS = 1 << 20
+GROUP_BYTES = 32 << 20
+
+
+class Passage(NamedTuple):
+    text: str
+    prompt: str = ""
+    opens: bool = True
+    closes: bool = True
+    context: str = ""
+    """The characters just before `text`."""
+
+    def measure(self, val_fraction: float) -> tuple[int, bool]:
+        """Its UTF-8 bytes, and whether it is for validation. Equal texts fall on the same side."""
+        content = (self.prompt + self.text).encode()
+        return len(content), int.from_bytes(hashlib.sha256(content).digest()[:8]) < val_fraction * 2**64
+
+
+def passages(reader: Reader) -> Iterator[Passage | Skip | np.ndarray]:
+    for item in reader:
+        if not isinstance(item, Document):
+            yield item
+            continue
+        texts = cut(item.pieces, PASSAGE_CHARS)
+        text, following, opens = next(texts, ""), next(texts, None), True
+        if following is None and (not text or text.isspace()):
+            yield Skip("empty", reader.file.path)
+            continue
+        prompt = before = item.prompt
+        while following is not None:
+            yield Passage(text, prompt, opens, False, before[-CONTEXT_CHARS:])
+            before, text, following, prompt, opens = text, following, next(texts, None), "", False
+        yield Passage(text, prompt, opens, True, before[-CONTEXT_CHARS:])
+
+
+def group_files(files: list[File]) -> list[list[File]]:
+    """Runs of files that are worth a process's while. Each can be read without the others."""
+    groups: list[list[File]] = []
+    size = GROUP_BYTES
+    for file in files:
+        if size >= GROUP_BYTES:
+            groups.append([])
+            size = 0
+        groups[-1].append(file)
+        size += 0 if file.skip else file.size  # Such files may come and go between a kill and the resume.
+    return groups
+
+
+def read_documents(data: DataConfig) -> Iterator[Iterable[str]]:
+    """Every document of a source, unsplit, as its pieces of text. Finish each before asking for the next."""
+    files = [file for source in data.mixture or [data.source] for file in find_files(source, data)]
+    for file in files:
+        require(file.skip or file.format != "tokens", f"{file.path} holds tokens. Name a source of text.")
+        items = passages(Reader(file, data))
+        for item in items:
+            if isinstance(item, Passage) and item.opens:
+                yield (item.prompt + item.text,) if item.closes else _long_document(item, items)
+
+
+def _long_document(first: Passage, rest: Iterator[Passage | Skip | np.ndarray]) -> Iterator[str]:
+    yield first.prompt + first.text
+    for item in rest:
+        assert isinstance(item, Passage)
+        yield item.text
+        if item.closes:
+            return

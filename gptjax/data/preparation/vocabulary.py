@@ -1,0 +1,173 @@
+"""Trains the tokenizers that come from the corpus itself, with the same result on every run."""
+
+import collections
+import heapq
+import io
+import itertools
+import math
+import random
+import re
+from collections.abc import Callable, Iterator
+
+from gptjax.config.data import DataConfig
+from gptjax.data.preparation.passages import PASSAGE_CHARS, Passage, group_files, passages
+from gptjax.data.sources.file import File
+from gptjax.data.sources.readers import Reader
+from gptjax.data.tokenizers.cutting import cut
+from gptjax.data.tokenizers.kinds import CharTokenizer, SentencePieceTokenizer, Tokenizer, WordTokenizer
+from gptjax.system.console import Progress, note, quantity
+from gptjax.system.errors import Error, require
+from gptjax.system.files import is_remote
+
+_SNIPPET_CHARS = 2048
+_SAMPLED_GROUPS = 16
+_SAMPLED_REMOTE_CHARS = 256 << 20
+_CHARS_PER_TOKEN = 4  # A guess at how far into a source `max_tokens` reaches.
+
+
+def train_tokenizer(sources: list[list[File]], validation: list[File], data: DataConfig) -> Tokenizer:
+    """Trains the kind that `data.tokenizer` names, on the files of each source."""
+    for file in itertools.chain(*sources, validation):
+        require(
+            file.skip or file.format != "tokens",
+            f"{file.path} holds tokens, so no tokenizer can be trained on it. Set data.tokenizer to the one "
+            "that made them, such as openai-community/gpt2.",
+        )
+    return TRAINERS[data.tokenizer](sources, validation, data)
+
+
+def _read(files: list[File], data: DataConfig, chars: float = math.inf) -> Iterator[Passage]:
+    for file in files:
+        for item in passages(Reader(file, data)):
+            if isinstance(item, Passage):
+                yield item
+                if (chars := chars - len(item.prompt) - len(item.text)) <= 0:
+                    return
+
+
+def _require_text(found: object, data: DataConfig) -> None:
+    require(found, f"There is no text in {', '.join(data.mixture) or data.source}. Check data.source.")
+
+
+def _everything(sources: list[list[File]], data: DataConfig) -> Iterator[Passage]:
+    """Every passage that preparing can reach, if each character is a token."""
+    # Preparing tokenizes a little beyond the passage that it stops at.
+    limit = (data.max_tokens or math.inf) / (1 - data.val_fraction) + 4 * PASSAGE_CHARS
+    with Progress("Collecting characters") as progress:
+        for files in sources:
+            train = 0
+            for passage in _read(files, data):
+                yield passage
+                train += 0 if passage.measure(data.val_fraction)[1] else len(passage.text)
+                progress.update(train)
+                if train >= limit:
+                    break
+
+
+def _train_char(sources: list[list[File]], validation: list[File], data: DataConfig) -> Tokenizer:
+    characters: set[str] = set()
+    documents = 0
+    for passage in _everything(sources, data):
+        characters.update(passage.prompt, passage.text)
+        documents += passage.opens
+    _require_text(characters, data)
+    for passage in _read(validation, data):
+        characters.update(passage.prompt, passage.text)
+    return CharTokenizer("".join(sorted(characters)), eos=documents > 1)
+
+
+def _candidates(files: list[File], data: DataConfig) -> Iterator[Passage]:
+    """The passages to sample from: all of a small source, and evenly spaced files of a large one."""
+    reach = (data.max_tokens or math.inf) * _CHARS_PER_TOKEN
+    groups = group_files(files)
+    starts = itertools.accumulate((sum(file.size for file in group) for group in groups), initial=0)
+    groups = [group for group, start in zip(groups, starts, strict=False) if start < reach]
+    count = min(len(groups), _SAMPLED_GROUPS)
+    if is_remote(files[0].path):
+        reach = min(reach, max(_SAMPLED_REMOTE_CHARS, data.sample_chars))
+    for index in range(count):
+        yield from _read(groups[index * len(groups) // count], data, max(reach, PASSAGE_CHARS) / count)
+
+
+def _sample(sources: list[list[File]], data: DataConfig) -> tuple[list[str], int, bool]:
+    """Random snippets, the number of documents met, and whether the snippets are all the text there is."""
+    draw, sample, documents = random.Random(0).random, [], 0
+    whole = data.max_tokens is None and all(len(group_files(files)) == 1 for files in sources)
+    with Progress("Sampling text for the tokenizer") as progress:
+        for files in sources:
+            kept: list[tuple[float, str]] = []
+            size = 0
+            for passage in _candidates(files, data):
+                documents += passage.opens
+                progress.update(documents, f"{documents:,} documents")
+                for snippet in (*cut([passage.prompt], _SNIPPET_CHARS), *cut([passage.text], _SNIPPET_CHARS)):
+                    heapq.heappush(kept, (draw(), snippet))
+                    size += len(snippet)
+                    while size > data.sample_chars / len(sources) and len(kept) > 1:
+                        size, whole = size - len(heapq.heappop(kept)[1]), False
+            sample += [snippet for _, snippet in sorted(kept)]
+    _require_text(sample, data)
+    return sample, documents, whole
+
+
+def _train_word(sources: list[list[File]], validation: list[File], data: DataConfig) -> Tokenizer:
+    sample, documents, whole = _sample(sources, data)
+    counts = collections.Counter(word for snippet in sample for word in snippet.split())
+    eos = documents > 1
+    unk = bool(validation) or not whole or len(counts) + eos > data.vocab_size
+    unk |= max(map(len, counts)) >= _SNIPPET_CHARS // 4  # So long a word may be a piece of a longer one.
+    require(data.vocab_size > unk + eos, f"data.vocab_size={data.vocab_size} leaves no room for words. Raise it.")
+    words = sorted(counts, key=lambda word: (-counts[word], word))
+    return WordTokenizer(words[: data.vocab_size - unk - eos], unk, eos)
+
+
+def _train_sentencepiece(sources: list[list[File]], validation: list[File], data: DataConfig) -> Tokenizer:
+    import sentencepiece
+
+    sample, _, _ = _sample(sources, data)
+    note(
+        f"Training a {data.vocab_size:,}-token {data.tokenizer} tokenizer on "
+        f"{quantity(sum(map(len, sample)))} characters."
+    )
+
+    def train(vocab_size: int) -> bytes:
+        model = io.BytesIO()
+        sentencepiece.SentencePieceTrainer.train(
+            sentence_iterator=iter(sample),
+            model_writer=model,
+            model_type=data.tokenizer,
+            vocab_size=vocab_size,
+            # These four make it lossless.
+            normalization_rule_name="identity",
+            byte_fallback=True,
+            add_dummy_prefix=False,
+            remove_extra_whitespaces=False,
+            allow_whitespace_only_pieces=True,
+            split_digits=True,
+            character_coverage=0.9999,
+            max_sentence_length=4 * _SNIPPET_CHARS,
+            unk_id=0,
+            eos_id=1,
+            bos_id=-1,
+            num_threads=8,  # Sums of floats, and so the pieces, depend on this number.
+            minloglevel=2,
+        )
+        return model.getvalue()
+
+    try:
+        return SentencePieceTokenizer(train(data.vocab_size), data.tokenizer)
+    except (RuntimeError, ValueError) as error:
+        problem, fix = "cannot be trained on this text", "Set data.tokenizer=byte"
+        if most := re.search(r"value <= (\d+)", str(error)):
+            problem, fix = "needs more text than there is", f"Set data.vocab_size to at most {most[1]}"
+        elif least := re.search(r"required_chars. \d+ vs (\d+)", str(error)):
+            problem, fix = "has no room for the text's characters", f"Set data.vocab_size to at least {least[1]}"
+        raise Error(f"A {data.tokenizer} tokenizer of {data.vocab_size} tokens {problem}. {fix}.") from None
+
+
+TRAINERS: dict[str, Callable[[list[list[File]], list[File], DataConfig], Tokenizer]] = {
+    "char": _train_char,
+    "word": _train_word,
+    "bpe": _train_sentencepiece,
+    "unigram": _train_sentencepiece,
+}

@@ -1,0 +1,1 @@
+"""Where text lies, and how it is read."""

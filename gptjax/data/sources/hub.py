@@ -1,0 +1,63 @@
+"""Downloads models and tokenizers from the Hugging Face Hub, into its client's own cache."""
+
+import contextlib
+import re
+from collections.abc import Iterator
+from pathlib import Path
+
+from gptjax.data.sources.remote import hub_endpoint
+from gptjax.system.errors import Error
+
+
+def is_hub_name(name: str) -> bool:
+    """For a name that is no path. Under a local folder such as runs/, a missing name is a slip, not a repository."""
+    named = re.fullmatch(r"(\w[\w.-]*)(/[\w.-]+)?", name)
+    return named is not None and not Path(named[1]).is_dir()
+
+
+def download_file(repository: str, name: str) -> Path | None:
+    """None only if the repository is known to lack the file, so that an outage never passes for that."""
+    from huggingface_hub import constants, errors, hf_hub_download, try_to_load_from_cache
+
+    with _asking(repository, name):
+        try:
+            return Path(hf_hub_download(repository, name, endpoint=hub_endpoint()))
+        except errors.RemoteEntryNotFoundError:
+            return None
+        except errors.LocalEntryNotFoundError:  # The Hub gave no answer. The cache remembers what it once denied.
+            denied = try_to_load_from_cache(repository, name) is not None
+            if denied or (constants.HF_HUB_OFFLINE and try_to_load_from_cache(repository, "config.json")):
+                return None
+            raise
+
+
+def download_files(repository: str, patterns: list[str], what: str) -> str:
+    """The folder that holds them."""
+    from huggingface_hub import snapshot_download, utils
+
+    with _asking(repository, what), contextlib.ExitStack() as stack:
+        if not utils.are_progress_bars_disabled():  # It would show them even for cached files.
+            utils.disable_progress_bars()
+            stack.callback(utils.enable_progress_bars)
+        return snapshot_download(repository, allow_patterns=patterns, endpoint=hub_endpoint())
+
+
+@contextlib.contextmanager
+def _asking(repository: str, what: str) -> Iterator[None]:
+    from huggingface_hub import errors
+
+    try:
+        yield
+    except errors.GatedRepoError:
+        raise Error(f"{repository} is gated. Ask for access on the Hub, then run `hf auth login`.") from None
+    except (errors.RepositoryNotFoundError, errors.HFValidationError):
+        raise Error(
+            f"{repository} is no file or folder, and no model on the Hugging Face Hub. Check the name, or for a "
+            "private model, run `hf auth login`."
+        ) from None
+    except Exception as error:  # Those of its HTTP and Xet libraries share no base class.
+        cause = str(error.__cause__ or error).strip().partition("\n")[0] or type(error).__name__
+        raise Error(
+            f"{repository} is no file or folder, and the Hugging Face Hub did not give its {what} ({cause}). Check "
+            "the name, the connection and the free space. To use only what is cached, set HF_HUB_OFFLINE=1."
+        ) from None

@@ -1,0 +1,58 @@
+"""Turns what `data.source` says into an ordered list of files, each with a stamp of its content."""
+
+import dataclasses
+import re
+
+from gptjax.config.data import DataConfig
+from gptjax.data.sources.file import File
+from gptjax.data.sources.local_files import local_files
+from gptjax.data.sources.named import NAMED_DATASETS, needs_network
+from gptjax.data.sources.remote_files import bucket_files, http_files, hub_files
+from gptjax.system.errors import Error, require
+from gptjax.system.files import is_remote
+
+_SCHEMES = {"http": http_files, "https": http_files, "hf": hub_files, "gs": bucket_files}
+
+
+def find_files(source: str, data: DataConfig) -> list[File]:
+    """Every file of a source, each with its format where the name or the settings tell it."""
+    try:
+        if source in NAMED_DATASETS:
+            files = NAMED_DATASETS[source]()
+        elif source.startswith("tfds:"):
+            from gptjax.data.sources.tfds import tfds_files
+
+            files = tfds_files(source, data)
+        elif is_remote(source):
+            scheme = source.partition("://")[0]
+            require(scheme in _SCHEMES, f"Cannot read {source}. A URL starts with https://, gs:// or hf://.")
+            files = _SCHEMES[scheme](source)
+        else:
+            files = local_files(source, NAMED_DATASETS)
+    except OSError as error:
+        raise Error(f"Cannot read {error.filename or source} ({error.strerror or error}).") from None
+    require(files, f"There are no files in {source}. Check data.source.")
+    files = [dataclasses.replace(f, format=f.format or data.format or f.named_format) for f in files]
+    return files if data.format else _set_aside(files)
+
+
+def is_on_disk(source: str) -> bool:
+    """Whether its files can be listed without the network."""
+    if source in NAMED_DATASETS:
+        return not needs_network(source)
+    return not is_remote(source) and not source.startswith("tfds:")
+
+
+def _set_aside(files: list[File]) -> list[File]:
+    """Marks what lies beside a dataset without being part of it."""
+    wanted = [file for file in files if not file.skip]
+    if any(re.search(r"(^|_)train(_\d+)?\.bin$", file.name) for file in wanted):
+        unwanted = {file.path: "not data" for file in wanted if file.format != "tokens"}
+    elif all(file.format == "tokens" for file in wanted):
+        unwanted = {}
+    else:
+        unwanted = {file.path: "binary" for file in wanted if file.format == "tokens"}
+        if any(file.format in ("json", "csv", "tsv", "parquet") for file in wanted):
+            papers = re.compile(r"(readme|licen[sc]e|dataset_infos?)(\.\w+)?", re.IGNORECASE)
+            unwanted |= {file.path: "not data" for file in wanted if papers.fullmatch(file.name)}
+    return [dataclasses.replace(file, skip=file.skip or unwanted.get(file.path)) for file in files]

@@ -1,0 +1,75 @@
+"""Lists a source's files on a disk."""
+
+import glob
+import hashlib
+import os
+from collections.abc import Collection, Iterator
+from functools import partial
+from pathlib import Path
+from typing import BinaryIO
+
+from gptjax.data.corpus import PREPARATION
+from gptjax.data.sources.file import File, is_hidden
+from gptjax.system.errors import did_you_mean, require
+from gptjax.system.files import as_path
+
+_HASHED_BYTES = 256 << 20  # Larger local sources are known by their files' sizes and times.
+
+
+def local_files(source: str, named: Collection[str] = ()) -> list[File]:
+    """Of a file, folder or glob. `named` is what else the source might have meant."""
+    path = Path(as_path(source))
+    if os.path.isdir(path):
+        return stamp_files(list(_walk(path, set())))
+    if os.path.exists(path):
+        require(path.is_file(), f"{source} is a pipe or a device. Save its text to a file, and name that.")
+        return stamp_files([(path, None)], stray=False)
+    root = next(parent for parent in path.parents if os.path.isdir(parent))  # Its name may hold brackets.
+    matches = sorted(root / m for m in glob.glob(str(path.relative_to(root)), root_dir=root, recursive=True))
+    require(
+        matches,
+        f"The data source {source} matches no file or folder, and is none of the named datasets "
+        f"({', '.join(named)}).{did_you_mean(path.name, [*named, *os.listdir(root)])}",
+    )
+    seen: set[Path] = set()
+    return stamp_files(list(dict.fromkeys(entry for match in matches for entry in _visit(match, seen))))
+
+
+def _walk(folder: Path, seen: set[Path]) -> Iterator[tuple[Path, str | None]]:
+    if folder.resolve() not in seen:  # A link may lead back up.
+        seen.add(folder.resolve())
+        for path in sorted(folder.iterdir()):
+            yield from _visit(path, seen)
+
+
+def _visit(path: Path, seen: set[Path]) -> Iterator[tuple[Path, str | None]]:
+    if is_hidden(path.name):
+        yield path, "hidden"
+    elif not path.is_dir():
+        yield path, None if path.is_file() else "not data"
+    elif not (path / PREPARATION).exists():  # The output may lie inside the source.
+        yield from _walk(path, seen)
+
+
+def stamp_files(entries: list[tuple[Path, str | None]], stray: bool = True) -> list[File]:
+    status = {path: path.stat() for path, skip in entries if not skip}
+    small = sum(stat.st_size for stat in status.values()) <= _HASHED_BYTES
+    files = []
+    for path, skip in entries:
+        if skip:
+            files.append(File(str(path), 0, "", skip=skip))
+            continue
+        stat = status[path]
+        # Tools can restore a file's modification time, but not its change time.
+        stamp = sha256(path) if small else f"{stat.st_size} {stat.st_mtime_ns} {stat.st_ctime_ns}"
+        files.append(File(str(path), stat.st_size, stamp, partial(open_file, path), stray=stray))
+    return files
+
+
+def open_file(path: Path) -> BinaryIO:
+    return path.open("rb", buffering=1 << 16)
+
+
+def sha256(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()

@@ -1,0 +1,168 @@
+"""Reads files over HTTP, and lists Hugging Face datasets, through dropped connections and rate limits."""
+
+import io
+import os
+import re
+import time
+from collections.abc import Iterator
+from typing import Any
+from urllib.parse import quote
+
+from gptjax.system.console import note
+from gptjax.system.errors import Error, require
+
+ATTEMPTS = 10
+FIRST_WAIT_SECONDS = 0.5  # It doubles with each failure in a row.
+_LONGEST_WAIT_SECONDS = 300
+_TIMEOUT_SECONDS = 60
+_READ_THROUGH_BYTES = 1 << 20
+_WAIT_HEADERS = ("Retry-After", "RateLimit")
+_PASSING_TROUBLE = (408, 429, 500, 502, 503, 504)
+
+
+def hub_endpoint() -> str:
+    return os.environ.get("HF_ENDPOINT", "https://huggingface.co").rstrip("/")
+
+
+def get(url: str, start: int | None = None, attempts: int = ATTEMPTS) -> Any:
+    """A streaming response, from byte `start` if the server allows.
+
+    `attempts` limits the tries at a server that doesn't answer. One that asks for patience gets ATTEMPTS.
+    """
+    import requests
+
+    headers = {"Accept-Encoding": "identity"} | ({} if start is None else {"Range": f"bytes={start}-"})
+    if url.startswith(hub_endpoint() + "/"):
+        from huggingface_hub import get_token
+
+        if token := get_token():  # requests drops it on a redirect to another host.
+            headers["Authorization"] = f"Bearer {token}"
+    failures = 0
+    while True:
+        failures += 1
+        try:
+            response = requests.get(url, headers=headers, stream=True, timeout=_TIMEOUT_SECONDS)
+        except requests.RequestException as error:
+            require(
+                failures < attempts,
+                f"Cannot reach {url} ({type(error).__name__}). Check the address and the connection, then "
+                "run the same command to continue.",
+            )
+            _wait(failures)
+            continue
+        if response.ok:
+            return response
+        response.close()
+        require(
+            response.status_code in _PASSING_TROUBLE and failures < ATTEMPTS,
+            f"{url} answered {response.status_code} {response.reason}. Check the address and your access to "
+            "it (HF_TOKEN, on the Hugging Face Hub), or try again later.",
+        )
+        # The Hub gives the wait in its RateLimit header.
+        asked = re.search(r"^(\d+) |;t=(\d+)", " ".join(response.headers.get(h, "") for h in _WAIT_HEADERS))
+        _wait(failures, float(asked[1] or asked[2]) if asked else 0)
+
+
+def _wait(failures: int, asked: float = 0) -> None:
+    seconds = min(max(asked, FIRST_WAIT_SECONDS * 2 ** (failures - 1)), _LONGEST_WAIT_SECONDS)
+    if seconds >= 4:
+        note(f"The server is busy or out of reach. Trying again in {seconds:.0f} s.")
+    time.sleep(seconds)
+
+
+class HttpFile(io.RawIOBase):
+    """A file of a known size that downloads only what is read, and reconnects where it left off."""
+
+    def __init__(self, url: str, size: int | None) -> None:
+        self._url, self._size, self._position = url, size, 0
+        self._response: Any = None
+        self._version: str | None = None
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
+        position = offset + (0, self._position, self._size or 0)[whence]
+        if self._response is not None and 0 < position - self._position <= _READ_THROUGH_BYTES:
+            self.readinto(bytearray(position - self._position))  # As between Parquet's columns: it saves a request.
+        elif position != self._position:
+            self._hang_up()
+        self._position = position
+        return position
+
+    def readinto(self, buffer: Any) -> int:
+        from urllib3.exceptions import HTTPError
+
+        filled = failures = 0
+        while filled < len(buffer) and (self._size is None or self._position < self._size):
+            try:
+                if self._response is None:
+                    self._connect()
+                content = self._response.raw.read1(len(buffer) - filled)
+                if not content and self._size is None:
+                    break
+            except (HTTPError, OSError):
+                content = b""
+            if content:
+                buffer[filled : filled + len(content)] = content
+                filled, self._position, failures = filled + len(content), self._position + len(content), 0
+                continue
+            failures += 1
+            require(failures < ATTEMPTS, f"{self._url} keeps breaking off. Run the same command to continue.")
+            self._hang_up()
+            _wait(failures)
+        return filled
+
+    def _connect(self) -> None:
+        self._response = response = get(self._url, self._position)
+        version = response.headers.get("ETag") or response.headers.get("Last-Modified")
+        require(
+            self._version in (None, version) and (self._size is None or total_size(response) in (None, self._size)),
+            f"{self._url} changed while it was being read. Run the command again.",
+        )
+        self._version = version
+        unwanted = 0 if response.status_code == 206 else self._position  # Some servers ignore Range.
+        while unwanted:
+            if not (content := response.raw.read(min(unwanted, 1 << 20))):
+                raise ConnectionError
+            unwanted -= len(content)
+
+    def _hang_up(self) -> None:
+        if self._response is not None:
+            self._response.close()
+        self._response = None
+
+    def close(self) -> None:
+        self._hang_up()
+        super().close()
+
+
+def total_size(response: Any) -> int | None:
+    size = response.headers.get("Content-Range" if response.status_code == 206 else "Content-Length", "")
+    size = size.rpartition("/")[2]
+    return int(size) if size.isdigit() else None
+
+
+def hub_listing(repository: str, revision: str, folder: str) -> Iterator[tuple[str, str, int, str]]:
+    """The path, URL, size and content hash of each file under `folder` in a dataset on the Hub."""
+    import requests
+
+    revision = quote(revision, safe="")
+    url = f"{hub_endpoint()}/api/datasets/{repository}/tree/{revision}/{quote(folder, safe='')}".rstrip("/")
+    page, failures = f"{url}?recursive=true", 0
+    while page:
+        try:
+            with get(page, attempts=3) as response:
+                entries = response.json()
+        except requests.RequestException as error:
+            if (failures := failures + 1) == 3:
+                raise Error(f"Cannot read the list of files at {url} ({error}). Try again later.") from None
+            continue
+        for entry in entries:
+            if entry["type"] == "file":
+                address = f"{hub_endpoint()}/datasets/{repository}/resolve/{revision}/{quote(entry['path'])}"
+                yield entry["path"], address, entry["size"], entry["oid"]
+        page = response.links.get("next", {}).get("url")

@@ -1,0 +1,5 @@
+"""Compares runs."""
+
+from gptjax.research.report.tables import Report
+
+__all__ = ["Report"]

@@ -1,0 +1,5 @@
+"""Fits scaling laws."""
+
+from gptjax.research.scaling.law import ScalingLaw
+
+__all__ = ["ScalingLaw"]

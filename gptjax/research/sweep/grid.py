@@ -1,0 +1,186 @@
+"""Expands a grid into runs, checks them all, and trains those that are not done."""
+
+import contextlib
+import dataclasses
+import itertools
+import re
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any
+
+from etils import epath
+
+from gptjax.config import Config, as_dict, build, flatten, resolve
+from gptjax.config.schema import apply_overrides
+from gptjax.data import Corpus, TrainLoader, is_prepared, open_corpus, prepare
+from gptjax.data.corpus import MANIFEST, digest
+from gptjax.research.results import ENTRY, label, read_entry, read_run
+from gptjax.research.sweep import workers
+from gptjax.research.sweep.slots import Slot, find_slots
+from gptjax.run.resume import shapes_learning
+from gptjax.run.start import with_source_model
+from gptjax.run.tracking import require_wandb
+from gptjax.storage.run.workdir import FORMAT_VERSION, is_workdir
+from gptjax.system import console
+from gptjax.system.errors import require
+from gptjax.system.files import PathLike, as_path, is_remote, write_json
+
+_HASH_DIGITS = 10
+_DONE = ("finished", "diverged")  # A divergence would only repeat, but a failure may not.
+
+
+@dataclasses.dataclass(frozen=True)
+class SweepRun:
+    index: int
+    overrides: dict[str, Any]
+    status: str  # finished, diverged, failed or unfinished
+    val_loss: float | None
+    val_bpb: float | None
+    workdir: str
+    message: str | None
+
+
+@dataclasses.dataclass(frozen=True)
+class _Planned:
+    index: int
+    overrides: dict[str, Any]
+    config: Config
+    corpus: Corpus
+    path: epath.Path
+
+    @property
+    def name(self) -> str:
+        return _name(self.index, self.overrides)
+
+    def mark(self, status: str, message: str | None = None) -> None:
+        """Enough for a report to place the run, should it never write anything itself."""
+        overrides = read_entry(self.path).get("overrides", {}) | self.overrides
+        data = {"fingerprint": self.corpus.fingerprint}
+        entry = {"overrides": overrides, "status": status, "message": message, "data": data}
+        write_json(self.path / ENTRY, entry | {"settings": flatten(resolve(self.config))}, FORMAT_VERSION)
+
+    def result(self) -> SweepRun:
+        entry = read_entry(self.path)
+        status, message, loss, bits = entry.get("status", "unfinished"), entry.get("message"), None, None
+        if status in _DONE:  # The log alone is no proof: a kill can come between its last line and the last save.
+            run = read_run(self.path)
+            status, message, loss, bits = run.status, run.message, run.final("val_loss"), run.final("val_bpb")
+        return SweepRun(self.index, self.overrides, status, loss, bits, str(self.path), message)
+
+
+def run_sweep(
+    base: Config,
+    workdir: PathLike,
+    grid: Mapping[str, Iterable[Any]],
+    runs: Sequence[Mapping[str, Any]] | None,
+    index: int | None,
+    parallel: int | bool,
+    dry_run: bool,
+) -> list[SweepRun]:
+    root = as_path(workdir)
+    require(not root.exists() or root.is_dir(), f"--workdir={workdir} is a file. Name a folder.")
+    require(not is_workdir(root), f"{workdir} holds a single run. Give the sweep a --workdir of its own.")
+    slots = find_slots(parallel) if parallel else None
+    variants = list(enumerate(expand(base, grid, runs)))
+    if index is not None:
+        require(0 <= index < len(variants), f"--index={index} must be from 0 to {len(variants) - 1}.")
+        variants = [variants[index]]
+    planned = list(_plan(base, variants, root))
+
+    # Overrides can differ and still be one run, as when they size a tokenizer that has no size.
+    todo = {run.path: run for run in reversed(planned) if run.result().status not in _DONE}
+    waiting = [run for run in planned if todo.get(run.path) is run]
+    console.note(f"{len(waiting)} of {len(planned)} runs to train, in {root}.")
+    if waiting and not dry_run:
+        _train(waiting, slots)
+    return [run.result() for run in planned]
+
+
+def _train(runs: list[_Planned], slots: list[Slot] | None) -> None:
+    jobs = [workers.Job(run.name, as_dict(run.config), run.corpus.path, str(run.path)) for run in runs]
+    counter = itertools.count(1)
+
+    def ended(job: workers.Job, outcome: workers.Outcome) -> None:
+        run = runs[jobs.index(job)]
+        if outcome["status"] != "taken":  # By another sweep, which will record it.
+            run.mark(**outcome)
+        console.note(f"[{next(counter)}/{len(jobs)}] {run.name}: {outcome['message'] or _summary(run.result())}")
+
+    with workers.Processes(slots[: len(jobs)]) if slots else contextlib.nullcontext(workers.Local()) as pool:
+        pool.check(jobs)
+        for run in runs:
+            run.mark("unfinished")
+        pool.train(jobs, ended)
+
+
+def expand(
+    base: Config, grid: Mapping[str, Iterable[Any]], runs: Sequence[Mapping[str, Any]] | None
+) -> list[tuple[dict[str, Any], Config]]:
+    """Each of `runs` at each point of the grid, whose last key varies fastest: its typed overrides and its config."""
+    require(grid or runs, "Nothing is swept. Give --grid=KEY=V1,V2, or define get_sweep() in the config file.")
+    require(
+        runs is None or (isinstance(runs, list | tuple) and runs and all(isinstance(run, Mapping) for run in runs)),
+        'A sweep\'s runs should be a list of overrides, such as [{"model.d_model": 64}, {"model.d_model": 128}].',
+    )
+    axes = []
+    for key, values in grid.items():
+        axes.append(list(values) if isinstance(values, Iterable) and not isinstance(values, str) else [])
+        require(axes[-1], f"The grid's {key} should be a list of values, not {values!r}.")
+        require(not any(key in run for run in runs or ()), f"Both the grid and the list of runs set {key}. Keep one.")
+
+    variants: list[tuple[dict[str, Any], Config]] = []
+    for index, (run, *point) in enumerate(itertools.product(runs or [{}], *axes)):
+        overrides, values = {**run, **dict(zip(grid, point, strict=True))}, as_dict(base)
+        with workers.blaming(_name(index, overrides)):
+            apply_overrides(values, overrides)
+            config = build(Config, values)
+            if not config.train.init_from:  # Else its shape is not known yet.
+                resolve(config)
+        typed = flatten(config)
+        variants.append(({key: typed[key] for key in overrides}, config))
+    return variants
+
+
+def _plan(
+    base: Config, variants: list[tuple[int, tuple[dict[str, Any], Config]]], root: epath.Path
+) -> Iterator[_Planned]:
+    """Prepares each distinct corpus, and finds each run's folder by a hash of what it would learn from."""
+    folders = {path.name.rpartition("-")[2]: path for path in root.iterdir()} if root.exists() else {}
+    defaults, usual, corpora = flatten(Config()), flatten(base), {}
+    for index, (overrides, config) in variants:
+        with workers.blaming(_name(index, overrides)):
+            config, tokenizer = with_source_model(config)
+            resolved = resolve(config)
+            require_wandb(config)
+            if (needs := (resolved.data, config.train.init_from)) not in corpora:
+                corpora[needs] = _corpus(resolved, tokenizer, root)
+            corpus = corpora[needs]
+            TrainLoader(corpus, context_length=resolved.sequence_length, batch_size=1, seed=0)  # Is there enough?
+        if not config.train.init_from:
+            config = dataclasses.replace(config, model=dataclasses.replace(config.model, vocab_size=corpus.vocab_size))
+
+        # Defaults are left out, so that a setting which a later version adds does not make every run new.
+        identity = {k: v for k, v in flatten(resolved).items() if shapes_learning(k) and v != defaults.get(k)}
+        identity |= {
+            k: v for k, v in overrides.items() if not (shapes_learning(k) or k.startswith("data.")) and v != usual[k]
+        }
+        code = digest(sorted(identity.items()), corpus.fingerprint)[:_HASH_DIGITS]
+        slug = re.sub(r"[^A-Za-z0-9.=+-]+", "_", label(overrides, short=True))[:100].strip("._-") or "base"
+        yield _Planned(index, overrides, config, corpus, folders.setdefault(code, root / f"{slug}-{code}"))
+
+
+def _corpus(config: Config, tokenizer: Any, root: epath.Path) -> Corpus:
+    """In the cache; or, since a sweep on a bucket moves between machines, on that bucket."""
+    if not is_remote(root) or (is_remote(config.data.source) and is_prepared(config.data.source)):
+        return prepare(config.data, tokenizer=tokenizer)
+    folder = root / "data" / digest(repr(config.data), config.train.init_from)[:_HASH_DIGITS]
+    if (folder / MANIFEST).exists():
+        return open_corpus(folder, config.data)
+    return prepare(config.data, out=folder, tokenizer=tokenizer)
+
+
+def _name(index: int, overrides: Mapping[str, Any]) -> str:
+    return f"Run {index} ({label(dict(overrides)) or 'no overrides'})"
+
+
+def _summary(run: SweepRun) -> str:
+    return run.message or (run.status if run.val_loss is None else f"validation loss {run.val_loss:.4f}")

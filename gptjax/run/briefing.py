@@ -1,0 +1,64 @@
+"""What a run says before its first step: what it will train, how, and what looks unwise."""
+
+import jax
+
+from gptjax.config import Config
+from gptjax.run.loop import Loop
+from gptjax.system.console import note, quantity, warn
+
+# Up to about four epochs, repeated text is nearly as good as new (Muennighoff et al., 2023).
+MANY_EPOCHS = 4
+FEW_VALIDATION_TOKENS = 4096  # A few documents at most, whose loss may be far from the rest's.
+
+
+def brief(loop: Loop, asked: Config, stored: Config | None, step: int) -> None:
+    """`asked` is the config before it was resolved, and `stored` the one of the run that it resumes."""
+    trainer, config = loop.trainer, loop.config
+    model, train, execution = config.model, config.train, trainer.model.execution
+    epochs, device = loop.loader.epochs(train.steps), trainer.devices[0]
+    hosts = f" on {jax.process_count()} hosts" if jax.process_count() > 1 else ""
+    mesh = ", ".join(f"{name} {size}" for name, size in trainer.mesh.shape.items())
+    passes = f" in {trainer.passes} passes" if trainer.passes > 1 else ""
+    final = loop.final_windows
+    extent = "the whole split" if final.whole else "the cap of train.final_eval_tokens"
+    if final.tokens != loop.windows.tokens:
+        extent = f"at the end {final.tokens:,}, {extent}"
+    note(
+        f"Model:    {trainer.parameters:,} parameters; {model.num_layers} layers, width {model.d_model}, "
+        f"context {model.context_length}, vocabulary {model.vocab_size:,}\n"
+        f"Training: {train.steps:,} steps of {train.batch_size} x {config.sequence_length} tokens{passes}; "
+        f"{quantity(train.steps * config.tokens_per_step)} tokens, {epochs:.2f} epochs\n"
+        f"Validation: {loop.windows.tokens:,} targets; {extent}\n"
+        f"Devices:  {len(trainer.devices)} x {device.device_kind}{hosts}"
+        f"{f' ({mesh})' if len(trainer.devices) > 1 else ''}; {train.dtype}; {execution.attention} attention\n"
+        f"Workdir:  {loop.workdir.path}"
+    )
+    if trainer.kernel_obstacle:
+        note(f"Attention falls back to the {execution.attention} form: {trainer.kernel_obstacle}.")
+    if train.dtype == "float32" and train.precision == "fast":
+        note("train.precision=fast: TPUs and GPUs round the inputs of float32 products.")
+    elif train.dtype == "float32" and device.platform != "cpu":
+        # A TPU makes a float32 product of six bfloat16 passes; an A100 or H100 is rated 16 or 15 times slower.
+        note(
+            f"This is true float32. With train.dtype=bfloat16, matrix products peak about "
+            f"{6 if device.platform == 'tpu' else 15} times higher here, and activations take half the memory."
+        )
+    if config.optimizer.warmup_steps != asked.optimizer.warmup_steps:
+        note(
+            f"A warmup of {asked.optimizer.warmup_steps:,} steps does not fit inside {train.steps:,}, "
+            f"so it takes {config.optimizer.warmup_steps:,}."
+        )
+    if final.whole and final.tokens < FEW_VALIDATION_TOKENS:
+        remedy = "Give data.val_source more text" if config.data.val_source else "A higher data.val_fraction helps"
+        note(f"So little validation text may be untypical, which makes its loss a rough guide. {remedy}.")
+    if epochs > MANY_EPOCHS:
+        warn(
+            f"this run repeats its data {epochs:,.1f} times, and may memorise it. "
+            "Watch the validation loss, or give it more text or fewer train.steps."
+        )
+    if stored and train.steps > stored.train.steps:
+        note(f"train.steps rises from {stored.train.steps:,} to {train.steps:,}, so the schedule moves with it.")
+    if step:
+        note(f"Resuming from step {step:,}.")
+    elif stored:
+        note("The run ended before its first checkpoint, so it starts again.")

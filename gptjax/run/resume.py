@@ -1,0 +1,68 @@
+"""Decides whether a config continues the run in a work directory, or is another run."""
+
+from dataclasses import replace
+from typing import Any
+
+from gptjax.config import Config, flatten, resolve
+from gptjax.data import Corpus
+from gptjax.data.preparation.vocabulary import TRAINERS
+from gptjax.storage.run.workdir import Workdir
+from gptjax.system.errors import Error
+
+# How a run is computed, watched and saved. None of it changes what is learned, beyond rounding.
+_MAY_CHANGE = (
+    "mesh.",
+    "train.microbatch_size",
+    "train.device_memory_gb",
+    "train.remat",
+    "train.scan_layers",
+    "train.attention_",
+    "train.deterministic",
+    "train.stop_after",
+    "train.log_every",
+    "train.eval_every",
+    "train.checkpoint_",
+    "train.keep_",
+    "train.sample_",
+    "train.wandb_",
+)
+
+
+def shapes_learning(key: str) -> bool:
+    """Whether the setting alone tells two runs apart. Data goes by its fingerprint, and so does the vocabulary."""
+    return not key.startswith((*_MAY_CHANGE, "data.", "model.vocab_size"))
+
+
+def require_same_settings(config: Config, stored: Config, workdir: Workdir) -> None:
+    """`config` is not yet resolved. Of the data, this catches only what shows without preparing it."""
+    if config.train.steps > stored.train.steps:  # A longer run is the same run, if all else is.
+        config = replace(config, train=replace(config.train, steps=stored.train.steps))
+    new, old = flatten(resolve(config)), flatten(stored)
+    keys = [key for key in new if shapes_learning(key)]
+    if config.train.init_from and stored.train.init_from:
+        keys.remove("train.init_from")  # Its weights are no longer read, so it may have moved.
+    elif {config.data.tokenizer, stored.data.tokenizer} <= {*TRAINERS, "byte"}:
+        keys += ["data.tokenizer"] + ["data.vocab_size"] * (config.data.tokenizer in ("bpe", "unigram"))
+    if differences := _differences(keys, old, new):
+        raise _another_run(workdir, differences)
+
+
+def require_same_data(config: Config, corpus: Corpus, workdir: Workdir) -> None:
+    record = workdir.read_record()["data"]
+    if corpus.fingerprint != record["fingerprint"]:
+        new, old = flatten(config), flatten(workdir.read_config())
+        differences = _differences([key for key in new if key.startswith("data.")], old, new)
+        sizes = f"{record['train_tokens']:,} training tokens there, {corpus.train_tokens:,} here"
+        raise _another_run(workdir, [f"its data differs ({sizes})", *differences])
+
+
+def _differences(keys: list[str], old: dict[str, Any], new: dict[str, Any]) -> list[str]:
+    return [f"{key} is {old.get(key)!r} there, {new[key]!r} here" for key in keys if old.get(key) != new[key]]
+
+
+def _another_run(workdir: Workdir, differences: list[str]) -> Error:
+    more = f"; and {len(differences) - 6} more" if len(differences) > 6 else ""
+    return Error(
+        f"{workdir.path} holds another run: {'; '.join(differences[:6])}{more}. To start afresh, give a new "
+        f"--workdir. To start from its weights, add --config.train.init_from={workdir.path} as well."
+    )

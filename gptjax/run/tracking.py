@@ -1,0 +1,75 @@
+"""Copies a run's metrics to Weights & Biases. Trouble with that service never costs the run."""
+
+import contextlib
+import os
+import uuid
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from gptjax.config import Config, as_dict
+from gptjax.storage.run.workdir import Workdir
+from gptjax.system import console
+from gptjax.system.errors import Error
+from gptjax.system.files import is_remote, write_atomic
+
+
+def require_wandb(config: Config) -> None:
+    if config.train.wandb_project:
+        try:
+            from wandb import init  # noqa: F401  (Its own `wandb` folder of logs would pass a plain import.)
+        except ImportError:
+            raise Error("train.wandb_project needs Weights & Biases. Run: pip install wandb") from None
+
+
+@contextlib.contextmanager
+def tracker(config: Config, workdir: Workdir) -> Iterator[Callable[[dict[str, Any]], None]]:
+    """Yields a function that logs a line of metrics, if the config names a project."""
+    run: Any = None
+    if config.train.wandb_project:
+        with _tolerated():
+            run = _start(config, workdir)
+    working = run is not None
+
+    def log(metrics: dict[str, Any]) -> None:
+        nonlocal working
+        if working:
+            working = False
+            with _tolerated():
+                run.log({name: value for name, value in metrics.items() if name != "step"}, step=metrics["step"])
+                working = True
+
+    failed = True
+    try:
+        yield log
+        failed = False
+    finally:
+        if run is not None:
+            with _tolerated():
+                run.finish(exit_code=int(failed))
+
+
+def _start(config: Config, workdir: Workdir) -> Any:
+    import wandb
+
+    name = workdir.path / "wandb_id.txt"  # So that a resumed run goes on in the same charts.
+    if not name.exists():
+        write_atomic(name, uuid.uuid4().hex[:16].encode())
+    return wandb.init(
+        project=config.train.wandb_project,
+        id=name.read_text().strip(),
+        resume="allow",
+        name=os.environ.get("WANDB_NAME") or workdir.path.name,
+        config=as_dict(config),
+        allow_val_change=True,
+        dir=None if is_remote(workdir.path) or "WANDB_DIR" in os.environ else str(workdir.path),
+        reinit="create_new",
+        settings=wandb.Settings(console="off", quiet=True),
+    )
+
+
+@contextlib.contextmanager
+def _tolerated() -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        console.warn(f"the run goes on without Weights & Biases, which failed: {error}")

@@ -1,0 +1,1 @@
+"""Exports: gptjax's own format, and how any is written whole or not at all."""

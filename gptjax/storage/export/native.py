@@ -1,0 +1,80 @@
+"""gptjax's own export format: config.json, the tokenizer, and a safetensors file for each part of the model."""
+
+import functools
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from safetensors.numpy import save_file
+
+from gptjax.config import ModelConfig, as_dict, build
+from gptjax.data import load_tokenizer
+from gptjax.model import WeightSpec
+from gptjax.ops.int8 import Int8
+from gptjax.storage.folders import ModelFolder, Tensors
+from gptjax.storage.stored import QUANTIZERS, StoredModel, Weight, part_specs
+from gptjax.system.errors import Error, require
+from gptjax.system.files import as_path, read_json, write_json
+
+FORMAT, FORMAT_VERSION = "gptjax", 1
+
+
+def write_native(model: StoredModel, folder: Path) -> None:
+    """Holds one part of the weights at a time."""
+    model.tokenizer.save(folder / "tokenizer")
+    for layer in model.parts:
+        tensors: dict[str, Any] = {}
+        for name in model.specs(layer):
+            weight = model.read(name, layer)
+            fields = weight._asdict() if isinstance(weight, Int8) else {}
+            tensors |= {f"{name}.{key}": x for key, x in fields.items() if x is not None} or {name: weight}
+        save_file({name: np.ascontiguousarray(x) for name, x in tensors.items()}, folder / part_file(layer))
+    settings = {
+        "format": FORMAT,
+        "model": as_dict(model.config),
+        "quantization": model.quantization,
+        "start_id": model.start_id,
+        "tokenizer_fingerprint": model.tokenizer.fingerprint,
+    }
+    write_json(folder / "config.json", settings, FORMAT_VERSION)
+
+
+def open_native(folder: ModelFolder) -> StoredModel:
+    settings = read_json(folder.fetch("config.json"), FORMAT_VERSION)
+    quantization, start_id = settings.get("quantization"), settings.get("start_id")
+    try:
+        config = build(ModelConfig, settings.get("model") or {}, "model.")
+        require(start_id is None or start_id in range(config.vocabulary), f"start_id={start_id!r} is no token.")
+    except Error as error:
+        raise Error(f"The config.json of {folder.name} does not describe a model: {error}") from None
+    require(quantization in (None, "int8"), f"{folder.name} is quantized as {quantization!r}. Upgrade gptjax.")
+    require(not folder.on_hub, f"{folder.name} is in gptjax's format. Download it, and give its folder.")
+    tokenizer = load_tokenizer(as_path(folder.name) / "tokenizer")
+    require(
+        tokenizer.fingerprint == settings.get("tokenizer_fingerprint") and tokenizer.vocab_size == config.vocab_size,
+        f"The tokenizer in {folder.name} is not the one that the model was exported with. Export it again.",
+    )
+
+    def shapes(name: str, spec: WeightSpec) -> dict[str, tuple[int, ...]]:
+        if not quantization or spec.role not in QUANTIZERS:
+            return {name: spec.shape}
+        rows, columns = spec.shape[::-1] if spec.role == "matrix" else spec.shape
+        fields = [(rows, columns), (rows,)] + ([] if spec.role == "matrix" else [(columns,), (columns,)])
+        return {f"{name}.{field}": shape for field, shape in zip(Int8._fields, fields, strict=False)}
+
+    @functools.cache
+    def part(layer: int | None) -> Tensors:
+        tensors, specs = Tensors(folder, [part_file(layer)]), part_specs(config, layer is not None)
+        tensors.expect({key: shape for name, spec in specs.items() for key, shape in shapes(name, spec).items()})
+        return tensors
+
+    def read(name: str, layer: int | None) -> Weight:
+        keys = shapes(name, part_specs(config, layer is not None)[name])
+        arrays = [part(layer).read(key, int8=key.endswith(".values")) for key in keys]
+        return arrays[0] if name in keys else Int8(*arrays)
+
+    return StoredModel(config, tokenizer, read, quantization, start_id)
+
+
+def part_file(layer: int | None) -> str:
+    return "embeddings.safetensors" if layer is None else f"layer_{layer:03}.safetensors"

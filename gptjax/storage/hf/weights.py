@@ -1,0 +1,173 @@
+"""Reads and writes models in the folders of transformers, without PyTorch."""
+
+import dataclasses
+import functools
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+from safetensors.numpy import save_file
+
+from gptjax.config import ModelConfig
+from gptjax.data import load_tokenizer
+from gptjax.model import WeightSpec
+from gptjax.storage.folders import ModelFolder, Tensors
+from gptjax.storage.hf.config import from_hf, to_hf
+from gptjax.storage.hf.tokenizer import start_token, write_hf_tokenizer
+from gptjax.storage.stored import StoredModel, part_specs
+from gptjax.system.errors import Error, require
+from gptjax.system.files import read_json, write_json
+
+SHARD_BYTES = 2 * 2**30
+_WEIGHTS, _INDEX, _HEAD = "model.safetensors", "model.safetensors.index.json", "lm_head.weight"
+_PICKLES = (".bin", ".pt", ".pth", ".ckpt", ".pkl")
+_BUFFERS = (".attn.bias", ".attn.masked_bias", ".inv_freq")  # Constants that older versions saved.
+_QKV = ("attention.query", "attention.key", "attention.value")
+_MODULES = {  # Ours: GPT-2's, and Llama's.
+    "token_embedding": ("wte", "embed_tokens"),
+    "position_embedding": ("wpe", None),
+    "final_norm": ("ln_f", "norm"),
+    "attention_norm": ("ln_1", "input_layernorm"),
+    "attention.query": ("attn.c_attn", "self_attn.q_proj"),
+    "attention.key": ("attn.c_attn", "self_attn.k_proj"),
+    "attention.value": ("attn.c_attn", "self_attn.v_proj"),
+    "attention.query_norm": (None, "self_attn.q_norm"),
+    "attention.key_norm": (None, "self_attn.k_norm"),
+    "attention.out": ("attn.c_proj", "self_attn.o_proj"),
+    "mlp_norm": ("ln_2", "post_attention_layernorm"),
+    "mlp.gate": (None, "mlp.gate_proj"),
+    "mlp.up": ("mlp.c_fc", "mlp.up_proj"),
+    "mlp.down": ("mlp.c_proj", "mlp.down_proj"),
+}
+_NANOCHAT_MODULES = {"mlp.up": "mlp.fc1", "mlp.down": "mlp.fc2"}
+
+
+class _Place(NamedTuple):
+    """Where one of our weights lies among theirs. GPT-2 keeps Q, K and V side by side in one tensor."""
+
+    tensor: str
+    shape: tuple[int, ...]
+    transposed: bool = False
+    columns: slice = slice(None)
+    signs: np.ndarray | None = None  # Of our weight's last axis.
+
+
+def _places(config: ModelConfig, layer: int | None, bare: bool = False) -> dict[str, _Place]:
+    """With `bare`, names lack their first part, as in a model saved without its head."""
+    llama, nanochat = config.positions == "rope", config.embedding_norm
+    prefix = "" if bare else "model." if llama else "transformer."
+    prefix += "" if layer is None else f"{'layers' if llama else 'h'}.{layer}."
+
+    def place(name: str, spec: WeightSpec) -> _Place:
+        if name == "head":
+            return _Place(_HEAD, spec.shape)
+        module = name.rpartition(".")[0] or name
+        theirs = _NANOCHAT_MODULES[module] if nanochat and module in _NANOCHAT_MODULES else _MODULES[module][llama]
+        tensor = f"{prefix}{theirs}.{'bias' if spec.role == 'bias' else 'weight'}"
+        if module in _QKV and not llama:
+            D, third = config.d_model, _QKV.index(module)
+            return _Place(tensor, (*spec.shape[:-1], 3 * D), columns=slice(third * D, third * D + D))
+        transposed = llama and spec.role == "matrix"
+        signs = None
+        if nanochat and module in _QKV[:2]:  # It rotates the other way, which mirroring each pair of channels undoes.
+            signs = np.resize(np.repeat(np.array([1, -1], np.float32), config.head_width // 2), spec.shape[-1])
+        return _Place(tensor, spec.shape[::-1] if transposed else spec.shape, transposed, signs=signs)
+
+    return {name: place(name, spec) for name, spec in part_specs(config, layer is not None).items()}
+
+
+def open_hf(folder: ModelFolder, settings: dict[str, Any]) -> StoredModel:
+    config = from_hf(settings, folder.name)
+    if not folder.on_hub:
+        _weight_files(folder)  # Here this is free, and missing weights matter more than a missing tokenizer.
+    tokenizer = load_tokenizer(folder.name)
+    # Tables are often padded to a round size. No text leads to those rows, so they are left behind.
+    V, padding = tokenizer.vocab_size, config.vocabulary - tokenizer.vocab_size
+    require(
+        padding == 0 or (0 < padding <= max(128, V // 50) and config.vocabulary % 8 == 0),
+        f"The tokenizer in {folder.name} has {V:,} tokens, but the model has {config.vocabulary:,}. "
+        "Put the model's own tokenizer there.",
+    )
+
+    @functools.cache
+    def opened() -> tuple[Tensors, dict[int | None, dict[str, _Place]]]:
+        tensors = Tensors(folder, _weight_files(folder))
+        bare = not any(name.startswith(("model.", "transformer.")) for name in tensors.names)
+        places = {layer: _places(config, layer, bare) for layer in (None, *range(config.num_layers))}
+        shapes = {place.tensor: place.shape for part in places.values() for place in part.values()}
+        tensors.expect(shapes, harmless=[_HEAD, *(name for name in tensors.names if name.endswith(_BUFFERS))])
+        if config.tie_embeddings and _HEAD in tensors.names:
+            require(
+                np.array_equal(tensors.read(_HEAD), tensors.read(places[None]["token_embedding"].tensor)),
+                f"{folder.name} ties its embeddings, yet {_HEAD} differs from them. "
+                'Set "tie_word_embeddings" to false in its config.json.',
+            )
+        return tensors, places
+
+    def read(name: str, layer: int | None) -> np.ndarray:
+        tensors, places = opened()
+        place = places[layer][name]
+        weight = tensors.read(place.tensor)[..., place.columns]
+        weight = weight.T if place.transposed else weight[:V] if name in ("token_embedding", "head") else weight
+        return weight if place.signs is None else weight * place.signs
+
+    return StoredModel(
+        dataclasses.replace(config, vocab_size=V), tokenizer, read, start_id=start_token(tokenizer, folder)
+    )
+
+
+def _weight_files(folder: ModelFolder) -> list[str]:
+    if folder.find(_WEIGHTS):
+        return [_WEIGHTS]
+    if index := folder.find(_INDEX):
+        files = read_json(index).get("weight_map")
+        if isinstance(files, dict) and all(Path(str(file)).name == file for file in files.values()):
+            return sorted(set(files.values()))
+        raise Error(f"{index} should map each tensor to a file beside it. Get the model again.")
+    pickles = [name for name in folder.listing() if name.endswith(_PICKLES)]
+    found = f"only pickled weights ({pickles[0]})" if pickles else f"no {_WEIGHTS}"
+    raise Error(
+        f"{folder.name} has {found}. gptjax reads safetensors alone, since loading a pickle can run code. "
+        "If you trust the model, load it in transformers and call save_pretrained to convert it."
+    )
+
+
+def _mup_factor(config: ModelConfig, name: str) -> float:
+    """transformers has no muP, so each of its two factors goes into the weight that acts just before or after it."""
+    module = name.rpartition(".")[0] or name
+    if module == ("attention.query_norm" if config.qk_norm else "attention.query"):
+        return config.query_scale
+    return 1 / config.width_ratio if module == ("final_norm" if config.norm_scale else "head") else 1
+
+
+def write_hf(model: StoredModel, folder: Path) -> None:
+    """Holds one shard of the weights at a time."""
+    require(not model.quantization, "transformers cannot load these int8 weights. Use --format=gptjax for int8.")
+    settings = to_hf(model.config, model.start_id, model.tokenizer.eos_id)
+    write_json(folder / "config.json", settings)
+    write_hf_tokenizer(model.tokenizer, folder, model.config.context_length, model.start_id)
+
+    theirs = from_hf(settings, "The export")
+    places = {layer: _places(theirs, layer) for layer in model.parts}
+    shards: list[list[int | None]] = []
+    size = total = 0
+    for layer in model.parts:
+        part_bytes = 4 * sum(spec.size for spec in part_specs(theirs, layer is not None).values())
+        if not shards or size + part_bytes > SHARD_BYTES:
+            shards, size = [*shards, []], 0
+        shards[-1].append(layer)
+        size, total = size + part_bytes, total + part_bytes
+
+    files: dict[str, str] = {}
+    for number, layers in enumerate(shards, 1):
+        tensors = {p.tensor: np.zeros(p.shape, np.float32) for layer in layers for p in places[layer].values()}
+        for layer in layers:
+            for name in model.specs(layer):
+                place, weight = places[layer][name], np.asarray(model.read(name, layer))
+                weight = weight * _mup_factor(model.config, name) * (1 if place.signs is None else place.signs)
+                tensors[place.tensor][..., place.columns] = weight.T if place.transposed else weight
+        file = _WEIGHTS if len(shards) == 1 else f"model-{number:05}-of-{len(shards):05}.safetensors"
+        save_file(tensors, folder / file, metadata={"format": "pt"})
+        files |= dict.fromkeys(tensors, file)
+    if len(shards) > 1:
+        write_json(folder / _INDEX, {"metadata": {"total_size": total}, "weight_map": files})

@@ -1,0 +1,121 @@
+"""One trainer at a time: a lock on a local work directory, a renewed lease on a bucket."""
+
+import contextlib
+import json
+import os
+import socket
+import threading
+import time
+from collections.abc import Callable, Iterator
+
+import filelock
+import fsspec
+from etils import epath
+
+from gptjax.system import console
+from gptjax.system.errors import Error, require
+from gptjax.system.files import is_remote
+
+LEASE_SECONDS = 30.0
+
+
+class Taken(Error):
+    """Another trainer is alive in the work directory."""
+
+
+@contextlib.contextmanager
+def claim(folder: epath.Path) -> Iterator[Callable[[], None]]:
+    """Holds the folder. Yields a check, to call before writing, that raises if the claim was lost."""
+    folder.mkdir(parents=True, exist_ok=True)
+    if not is_remote(folder):
+        # The kernel drops this lock when its process dies. A lock by a file's existence would stay.
+        lock = filelock.FileLock(os.fspath(folder / ".lock"), thread_local=False, fallback_to_soft=False)
+        try:
+            lock.acquire(blocking=False)
+        except filelock.Timeout:
+            raise _taken(folder, "") from None
+        except (NotImplementedError, OSError) as error:
+            if isinstance(error, PermissionError):
+                raise  # Anything else is a cluster's file system without locks, where a lease serves.
+        else:
+            try:
+                yield lambda: None
+            finally:
+                lock.release()
+            return
+    with contextlib.closing(Lease(folder)) as lease:
+        yield lease.check
+
+
+class Lease:
+    """Numbered files in `.leases/`, of which the highest holds. Only one process can create each."""
+
+    def __init__(self, folder: epath.Path) -> None:
+        self._folder, self._seconds = folder, float(os.environ.get("GPTJAX_LEASE_SECONDS", LEASE_SECONDS))
+        self._files, self._root = fsspec.url_to_fs(os.fspath(folder / ".leases"))
+        self._files.makedirs(self._root, exist_ok=True)
+        earlier = self._numbers()
+        self._number, self._lost = max(earlier, default=0) + 1, False
+        try:
+            if earlier:
+                self._outwait(max(earlier))
+            self._write(self._seconds, mode="create")
+        except (FileExistsError, FileNotFoundError):  # Another newcomer was quicker, and has removed the old lease.
+            raise _taken(folder, "") from None
+        for number in earlier:
+            self._files.rm_file(f"{self._root}/{number}")
+        self._closed = threading.Event()
+        self._thread = threading.Thread(target=self._keep_renewing, daemon=True)
+        self._thread.start()
+
+    def check(self) -> None:
+        if time.time() > self._expires:  # This process was frozen or cut off, so another may have come.
+            self._lost = self._lost or self._superseded()
+        require(not self._lost, f"Another trainer took over {self._folder} while this one was unreachable.")
+
+    def close(self) -> None:
+        self._closed.set()
+        self._thread.join()
+        if not self._lost:
+            with contextlib.suppress(Exception):  # It lapses by itself.
+                self._write(0)
+
+    def _outwait(self, number: int) -> None:
+        path = f"{self._root}/{number}"
+        first = self._files.cat_file(path)
+        try:
+            lease = json.loads(first)
+        except ValueError:  # Caught in the middle of a write.
+            lease = {"owner": "unknown", "expires": time.time() + self._seconds}
+        deadline = min(lease["expires"], time.time() + self._seconds)
+        if deadline > time.time():
+            console.note(f"Waiting up to {deadline - time.time():.0f} s to see if the last trainer is still alive.")
+        while time.time() < deadline:
+            time.sleep(self._seconds / 30)
+            if self._files.cat_file(path) != first:
+                raise _taken(self._folder, f" ({lease['owner']})")
+
+    def _keep_renewing(self) -> None:
+        while not self._lost and not self._closed.wait(self._seconds / 5):
+            with contextlib.suppress(Exception):  # The next round tries again, and `check` sees a lapse.
+                self._lost = self._superseded()
+                if not self._lost:
+                    self._write(self._seconds)
+
+    def _superseded(self) -> bool:
+        return max(self._numbers(), default=0) > self._number
+
+    def _numbers(self) -> list[int]:
+        self._files.invalidate_cache()
+        names = (path.rpartition("/")[2] for path in self._files.find(self._root))
+        return [int(name) for name in names if name.isdecimal()]
+
+    def _write(self, seconds: float, mode: str = "overwrite") -> None:
+        expires = time.time() + seconds
+        lease = {"owner": f"process {os.getpid()} on {socket.gethostname()}", "expires": expires}
+        self._files.pipe_file(f"{self._root}/{self._number}", json.dumps(lease).encode(), mode=mode)
+        self._expires = expires
+
+
+def _taken(folder: epath.Path, owner: str) -> Error:
+    return Taken(f"Another trainer{owner} is running in {folder}. Stop it first, or choose another --workdir.")

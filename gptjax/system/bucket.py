@@ -1,0 +1,43 @@
+"""The client for Cloud Storage, and what to tell the user when it fails."""
+
+import contextlib
+import logging
+import os
+import traceback
+from collections.abc import Iterator
+from typing import Any
+
+from gptjax.system.errors import Error
+
+
+def filesystem() -> Any:
+    import fsspec
+
+    return fsspec.filesystem("gcs", use_listings_cache=False)
+
+
+@contextlib.contextmanager
+def reaching(path: object) -> Iterator[None]:
+    """Turns what a bucket's client raises, once its retries are spent, into advice."""
+    on_bucket = str(path).startswith("gs://")
+    if on_bucket:  # It would log a traceback for each failure that is reported here.
+        logging.getLogger("gcsfs").setLevel(logging.CRITICAL)
+    try:
+        yield
+    except Exception as error:
+        if not (on_bucket and _is_the_clients(error)):
+            raise
+        raise Error(
+            f"Cannot use {path} ({type(error).__name__}: {' '.join(str(error).split())}). Check the bucket's name "
+            "and your credentials (gcloud auth application-default login)."
+        ) from None
+
+
+def _is_the_clients(error: Exception) -> bool:
+    """By where it was raised. Its type won't tell: a 400 is a ValueError, and a 403 an OSError, like a full disk."""
+    modules = (frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_tb(error.__traceback__))
+    return any(module.startswith(("gcsfs.", "fsspec.asyn")) for module in modules)
+
+
+def sizes_in(folder: str) -> dict[str, int]:
+    return {os.path.basename(entry["name"]): entry["size"] for entry in filesystem().ls(folder, detail=True)}

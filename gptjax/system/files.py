@@ -1,0 +1,83 @@
+"""Paths on a disk or a bucket, whole-or-nothing writes, and versioned JSON files."""
+
+import json
+import os
+import uuid
+from pathlib import Path
+from typing import Any
+
+import platformdirs
+from etils import epath
+
+from gptjax.system.errors import Error
+
+PathLike = str | os.PathLike[str]
+
+
+def cache_dir() -> Path:
+    """Where prepared data and compiled programs are kept."""
+    return Path(os.environ.get("GPTJAX_CACHE") or platformdirs.user_cache_dir("gptjax")).expanduser().absolute()
+
+
+def is_remote(path: PathLike) -> bool:
+    return "://" in os.fspath(path)
+
+
+def as_path(path: PathLike) -> epath.Path:
+    """An absolute path object for a local path or a gs:// URL."""
+    text = os.fspath(path)
+    if not is_remote(text):
+        return epath.Path(os.path.abspath(os.path.expanduser(text)))
+    if not text.startswith("gs://"):
+        raise Error(f"Cannot keep files at {text}. Use a local folder or a gs:// path.")
+    import fsspec.config
+
+    # Where TensorFlow is installed, as in Colab, epath would go through it, and raise its errors.
+    os.environ.setdefault("EPATH_USE_TF", "0")
+    # Other hosts write to the bucket too, so a remembered listing goes stale.
+    fsspec.config.conf.setdefault("gcs", {}).setdefault("use_listings_cache", False)
+    return epath.Path(text)
+
+
+def write_atomic(path: PathLike, content: bytes) -> None:
+    """After a crash the file holds either its old or its new content."""
+    target = as_path(path)
+    if is_remote(target):  # A bucket's object appears only once it is complete.
+        target.write_bytes(content)
+        return
+    target.parent.mkdir(parents=True, exist_ok=True)
+    partial = Path(target.parent, f".{target.name}.{uuid.uuid4().hex[:8]}.partial")
+    try:
+        with partial.open("wb") as file:
+            file.write(content)
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(target)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def write_json(path: PathLike, content: dict[str, Any], version: int | None = None) -> None:
+    """Writes an object; `version` becomes its `format_version`."""
+    if version is not None:
+        content = {"format_version": version, **content}
+    write_atomic(path, (json.dumps(content, indent=2) + "\n").encode())
+
+
+def read_json(path: PathLike, version: int | None = None) -> dict[str, Any]:
+    """Reads an object. Given the newest `version` we know, refuses a later `format_version`."""
+    try:
+        content = json.loads(as_path(path).read_bytes())
+    except FileNotFoundError:
+        raise Error(f"{path} is missing. Restore it, or check the path.") from None
+    except (ValueError, RecursionError) as error:
+        raise Error(f"{path} is not valid JSON ({error}). Restore it from a copy.") from None
+    if not isinstance(content, dict):
+        raise Error(f"{path} should hold a JSON object. Restore it from a copy.")
+    if version is not None:
+        found = content.get("format_version")
+        if not isinstance(found, int):
+            raise Error(f"{path} has no format_version, so gptjax did not write it. Check the path.")
+        if found > version:
+            raise Error(f"{path} has format {found}, but this gptjax reads up to {version}. Upgrade gptjax.")
+    return content
