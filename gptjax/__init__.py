@@ -19,6 +19,8 @@ if TYPE_CHECKING:
     from gptjax.data import Batch as Batch
     from gptjax.inference import LanguageModel as LanguageModel
     from gptjax.inference import load as load
+    from gptjax.model import Layer as Layer
+    from gptjax.ops.cross_entropy import Head as Head
     from gptjax.research.check.checks import check as check
     from gptjax.run.outcome import Diverged as Diverged
     from gptjax.run.outcome import Interrupted as Interrupted
@@ -35,8 +37,10 @@ __version__ = "0.1.0"
 _HOMES = {
     "Batch": "data",
     "Diverged": "run.outcome",
+    "Head": "ops.cross_entropy",
     "Interrupted": "run.outcome",
     "LanguageModel": "inference",
+    "Layer": "model",
     "Objective": "training.objective",
     "Trainer": "run.trainer",
     "check": "research.check.checks",

@@ -11,7 +11,7 @@ from gptjax.system.bucket import reaching
 from gptjax.system.files import PathLike
 
 if TYPE_CHECKING:
-    from gptjax.research.plan.costs import Plan
+    from gptjax.research.plan import Plan
     from gptjax.research.report.tables import Report
     from gptjax.research.scaling.law import ScalingLaw
     from gptjax.research.sweep.grid import SweepRun

@@ -8,6 +8,7 @@ from importlib import metadata
 from pathlib import Path
 
 import pytest
+from extended import drop_extensions
 from hypothesis import settings
 
 import gptjax
@@ -59,6 +60,13 @@ def pytest_sessionfinish(session):
     reporter = session.config.pluginmanager.get_plugin("terminalreporter")
     if session.config.getoption("--no-skips") and reporter and reporter.stats.get("skipped"):
         session.exitstatus = pytest.ExitCode.TESTS_FAILED
+
+
+@pytest.fixture(autouse=True, scope="module")
+def forget_extensions():
+    """Those that a test file registers are its own."""
+    yield
+    drop_extensions()
 
 
 @pytest.fixture(scope="session")

@@ -13,7 +13,7 @@ from gptjax.config import Config, flatten
 from gptjax.config.loading import ConfigFile, shipped_configs
 from gptjax.data import Corpus, Tokenizer
 from gptjax.inference.evaluation import Evaluation
-from gptjax.research.plan.costs import Plan
+from gptjax.research.plan import Plan
 from gptjax.research.report.tables import Report
 from gptjax.research.scaling.law import ScalingLaw
 from gptjax.research.sweep.grid import SweepRun

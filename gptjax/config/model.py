@@ -1,5 +1,7 @@
 """The `model` section: the shape of the network and its switches."""
 
+import itertools
+import re
 from dataclasses import dataclass
 
 from gptjax.config import extensions
@@ -54,8 +56,14 @@ class ModelConfig(Extensible):
     """A learned scale in each norm."""
     embedding_norm: bool = False
     """A norm on the embeddings, before the first block."""
+    block: str = "pre_norm"
+    """`pre_norm` (attention, then the MLP, each after a norm), or an extension."""
     attention: str = "causal"
     """`causal`, or an extension."""
+    sliding_window: int | None = None
+    """How many tokens a token sees, itself included. Unset: all before it."""
+    window_pattern: str | None = None
+    """Letters that repeat over the layers, as in `SSSL`: an `S` layer has the window, an `L` none. Unset: `S`."""
     qk_norm: bool = False
     """RMSNorm on each head's queries and keys, before the rotation."""
     positions: str = "learned"
@@ -87,8 +95,17 @@ class ModelConfig(Extensible):
         )
         require_choice("model.norm", self.norm, NORMS)
         require_choice("model.positions", self.positions, POSITIONS)
-        extensions.find("attention", self.attention)
-        extensions.find("mlp", self.mlp)
+        for kind in ("attention", "mlp", "block"):
+            extensions.require_known(kind, extensions.choice(kind, self))
+        window, pattern = (extensions.setting(self, key) for key in ("sliding_window", "window_pattern"))
+        require(window is None or window > 0, f"model.sliding_window={window} must be 1 or more.")
+        if pattern is not None:
+            require(re.fullmatch("[SL]+", pattern), f"model.window_pattern={pattern!r} must be S and L, as in SSSL.")
+            require(window or "S" not in pattern, f"model.window_pattern={pattern} needs a model.sliding_window.")
+        require(
+            self.architecture != "toy" or not (window or "block" in extensions.chosen("model", self)),
+            "The toy model has no blocks and no windows. For those, use model.architecture=gpt.",
+        )
         if self.head_dim is None:
             _require_divisor("num_heads", self.num_heads, "d_model", self.d_model)
         _require_divisor("num_kv_heads", self.kv_heads, "num_heads", self.num_heads)
@@ -126,6 +143,19 @@ class ModelConfig(Extensible):
         if self.vocab_size is None:
             raise Error("The vocabulary's size is not known yet. Set model.vocab_size.")
         return self.vocab_size
+
+
+# An extension's keys are attributes of the section, so a new property there could take a name that one has.
+def window_period(config: ModelConfig) -> tuple[int | None, ...]:
+    """The windows of the first layers, which the later ones repeat. One that holds the whole context is none."""
+    window, pattern = (extensions.setting(config, key) for key in ("sliding_window", "window_pattern"))
+    if window is None or window >= config.context_length:
+        return (None,)
+    return tuple(window if letter == "S" else None for letter in (pattern or "S")[: config.num_layers])
+
+
+def layer_windows(config: ModelConfig) -> list[int | None]:
+    return list(itertools.islice(itertools.cycle(window_period(config)), config.num_layers))
 
 
 def divisors(number: int, most: int | None = None) -> list[int]:

@@ -64,7 +64,7 @@ def resolve(config: Config) -> Config:
 
 def _without_unused_keys(name: str, section: Extensible) -> Any:
     """So that a run needs no extension that it does not use."""
-    used = extensions.own_keys(name, section)
+    used = extensions.own_keys(name, vars(section))
     return replace(section, extra=tuple(pair for pair in section.extra if pair[0] in used))
 
 
@@ -76,7 +76,15 @@ def build(section: type[Section], values: Any, prefix: str = "") -> Section:
         name = prefix.rstrip(".") or "A config"
         raise Error(f"{name} should hold settings, not {values!r}. Start from gptjax.load_config().")
     home, unknown = prefix.rstrip("."), []
-    kinds = _key_types(section, home)
+    defaults, kinds = extensions.own_keys(home, values), _key_types(section, home)
+    # An extension that is not imported is the better message than the keys that it would have brought.
+    for kind, key in reversed(extensions.KEYS.items()):
+        if (name := key.removeprefix(prefix)) in values and name not in defaults:
+            extensions.require_known(kind, convert(key, values[name], str))
+    for key in extensions.LATER_KEYS.get(home, ()):
+        if key in defaults:  # A config starts out with our default there, which stands for theirs.
+            values = {k: v for k, v in values.items() if k != key or v != getattr(section, key)}
+    kinds |= {key: type(default) for key, default in defaults.items()}
     checked: dict[str, Any] = {}
     for key, value in values.items():
         if dataclasses.is_dataclass(kinds.get(key)):
@@ -85,16 +93,12 @@ def build(section: type[Section], values: Any, prefix: str = "") -> Section:
             checked[key] = convert(f"{prefix}{key}", value, kinds[key])
         else:
             unknown.append(key)
-    own = {key: checked.pop(key) for key in extensions.own_keys(home) if key in checked}
-    # An extension that is not imported is the better message than the keys that it would have brought.
-    for kind, key in extensions.KEYS.items():
-        if key.removeprefix(prefix) in checked:
-            extensions.find(kind, checked[key.removeprefix(prefix)])
     if unknown:
         raise unknown_key(f"{prefix}{unknown[0]}")
-    result: Any = section(**checked)
-    extra = extensions.own_keys(home, result) | own
-    return replace(result, extra=tuple(sorted(extra.items()))) if extra else result
+    checked = defaults | checked
+    ours = {key: value for key, value in checked.items() if key in typing.get_type_hints(section)}
+    extra = sorted((key, value) for key, value in checked.items() if key in defaults or key not in ours)
+    return section(**ours, **({"extra": tuple(extra)} if extra else {}))
 
 
 def as_dict(section: Any) -> dict[str, Any]:
@@ -120,10 +124,10 @@ def key_types() -> dict[str, Any]:
 def _key_types(section: Any, name: str) -> dict[str, Any]:
     kinds, own = typing.get_type_hints(section), extensions.own_keys(name)
     for key in own:
-        taken = key in kinds or hasattr(section, key)
+        taken = (key in kinds or hasattr(section, key)) and key not in extensions.LATER_KEYS.get(name, ())
         require(not taken, f"An extension adds the key {name}.{key}, which gptjax has already. Rename it there.")
     kinds.pop("extra", None)
-    return kinds | {key: type(default) for key, default in own.items()}
+    return kinds | {key: type(default) for key, default in own.items() if key not in kinds}
 
 
 def unknown_key(key: str) -> Error:
@@ -192,10 +196,19 @@ def _parse_list(text: str, item: Any, only_choice: bool) -> list[Any]:
 
 
 def apply_overrides(values: Any, overrides: Mapping[str, Any]) -> None:
-    """Sets dotted keys in a ConfigDict, each parsed with its key's type."""
-    kinds = key_types()
+    """Sets dotted keys in a ConfigDict, for `build` to parse."""
+    known, before = key_types(), _taken_keys(values)
     for key, value in overrides.items():
-        if key not in kinds:
+        if key not in known:
             raise unknown_key(key)
         section, _, name = key.rpartition(".")
-        (values[section] if section else values)[name] = convert(key, value, kinds[key])
+        (values[section] if section else values)[name] = value
+    for key in before - _taken_keys(values) - set(overrides):  # Its extension is gone, and its value must go too.
+        section, _, name = key.rpartition(".")
+        values[section][name] = flatten(Config())[key]
+
+
+def _taken_keys(values: Any) -> set[str]:
+    """Those of our keys that belong to the extensions which `values` choose."""
+    later = extensions.LATER_KEYS.items()
+    return {f"{home}.{key}" for home, keys in later for key in keys if key in extensions.own_keys(home, values[home])}

@@ -43,7 +43,7 @@ class OptimizerConfig(Extensible):
     """The size of Muon's updates, in learning rates. AdamW's are about 0.2, so the two can share a rate."""
 
     def __post_init__(self) -> None:
-        extensions.find("optimizer", self.name)
+        extensions.require_known("optimizer", self.name)
         require_choice("optimizer.schedule", self.schedule, SCHEDULES)
         for key in ("learning_rate", "warmup_steps", "weight_decay", "clip_norm", "final_fraction", "muon_rms"):
             value = getattr(self, key)
@@ -103,6 +103,8 @@ class TrainConfig(Extensible):
     """Also save and keep the step with the lowest validation loss."""
     init_from: str | None = None
     """A model to fine-tune. Its shape and tokenizer replace the config's."""
+    trainable: tuple[str, ...] = ()
+    """Glob patterns over the weights' dotted names, such as `blocks.mlp.*`. The others are frozen. Unset: all train."""
     stop_after: int | None = None
     """Pause after this step. The schedule still spans `steps`."""
     sample_prompts: tuple[str, ...] = ("",)
@@ -121,7 +123,7 @@ class TrainConfig(Extensible):
             require(getattr(self, key) >= 0, f"train.{key}={getattr(self, key)} must be 0 or more.")
         require((self.device_memory_gb or 0) >= 0, f"train.device_memory_gb={self.device_memory_gb} must be above 0.")
         require(self.steps < 2**31, f"train.steps={self.steps} must be below 2**31.")
-        extensions.find("objective", self.objective)
+        extensions.require_known("objective", self.objective)
         require_choice("train.dtype", self.dtype, DTYPES)
         require_choice("train.precision", self.precision, PRECISIONS)
         require_choice("train.remat", self.remat, REMATS)

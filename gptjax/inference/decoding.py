@@ -2,7 +2,6 @@
 
 import functools
 from collections.abc import Iterator
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -10,7 +9,8 @@ import numpy as np
 
 from gptjax.inference.programs import on_cpu, power_of_two, program
 from gptjax.inference.sampling import BranchlessSampler, Sampler
-from gptjax.model import Cache, Model, Params
+from gptjax.model import Model, Params
+from gptjax.model.base import Caches
 from gptjax.ops.int8 import Int8
 
 LONGEST_BURST = 16  # Tokens that the loop makes before the host looks at them.
@@ -28,7 +28,9 @@ class Decoder:
         context, rows = model.config.context_length, power_of_two(len(prompts))
         self._windows = [prompt[-context:] for prompt in prompts] + [[0] for _ in range(rows - len(prompts))]
         needed = max(map(len, self._windows)) + limit
-        self._slots = min(context, max(power_of_two(needed), CACHED_TOKENS // rows))
+        slots = min(context, max(power_of_two(needed), CACHED_TOKENS // rows))
+        self._piece_length = min(slots, max(16, (64 if self._platform == "cpu" else 1024) // rows))
+        self._slots = slots + -slots % self._piece_length
         self.active = np.arange(rows) < len(prompts)
         if rows > 1:  # Slabs suit only one row. Joining them here saves doing so for each token.
             self._params = jax.tree.map(_joined, params, is_leaf=lambda weight: isinstance(weight, Int8))
@@ -60,10 +62,10 @@ class Decoder:
     def trace(self, sampler: Sampler) -> list[jax.stages.Traced]:
         """The prefill and the burst that `run` launches, to be lowered for any device. The weights may be shapes."""
         caches = _empty.eval_shape(self._model, len(self._windows), self._slots)
-        calls = self._piece(caches, np.zeros(self._piece_shape, np.int32), 0), self._burst(caches, sampler, 0, 0, 1)
+        calls = self._piece(caches, 0), self._burst(caches, sampler, 0, 0, 1)
         return [function.trace(*arguments) for function, *arguments in calls]
 
-    def _burst(self, caches: list[Cache], sampler: Sampler, first_sample: int, count: int, steps: int) -> tuple:
+    def _burst(self, caches: Caches, sampler: Sampler, first_sample: int, count: int, steps: int) -> tuple:
         """A program and its arguments."""
         alone = len(self._windows) == 1 and self._model.execution.dtype == "float32"
         decode = program(_decode, on_cpu(self._model, "one row" if alone else "a few rows"))
@@ -74,24 +76,18 @@ class Decoder:
         chooser = sampler.without_branches() if self._platform == "gpu" else sampler
         return decode, self._model, self._params, caches, rows, chooser, count, steps, self._end_id
 
-    def _piece(self, caches: list[Cache], tokens_BT: np.ndarray, start: int) -> tuple:
-        prefill = program(_prefill, on_cpu(self._model, "a few rows"))
-        return prefill, self._model, self._params, tokens_BT, start, caches
-
-    @property
-    def _piece_shape(self) -> tuple[int, int]:
-        rows = len(self._windows)
-        return rows, min(self._slots, max(16, (64 if self._platform == "cpu" else 1024) // rows))
-
-    def _prefill(self, caches: list[Cache]) -> list[Cache]:
-        """Caches all but each row's last token, in pieces of one shape. Decoding overwrites the padding."""
-        (rows, piece), longest = self._piece_shape, max(map(len, self._windows)) - 1
-        tokens_BT = np.zeros((rows, longest + piece), np.int32)
+    def _piece(self, caches: Caches, start: int) -> tuple:
+        """The program that caches a piece of all but each row's last token, and its arguments. Padding is -1."""
+        tokens_BT = np.full((len(self._windows), self._piece_length), -1, np.int32)
         for row, window in enumerate(self._windows):
-            tokens_BT[row, : len(window)] = window
-        for start in range(0, longest, piece):
-            start = min(start, self._slots - piece)
-            prefill, *arguments = self._piece(caches, tokens_BT[:, start : start + piece], start)
+            piece = window[start : min(start + self._piece_length, len(window) - 1)]
+            tokens_BT[row, : len(piece)] = piece
+        return program(_prefill, on_cpu(self._model, "a few rows")), self._model, self._params, tokens_BT, start, caches
+
+    def _prefill(self, caches: Caches) -> Caches:
+        """In pieces of one shape. Decoding overwrites the keys and values of their padding."""
+        for start in range(0, max(map(len, self._windows)) - 1, self._piece_length):
+            prefill, *arguments = self._piece(caches, start)
             caches = prefill(*arguments)
         return caches
 
@@ -101,26 +97,32 @@ def _joined(weight: jax.Array | Int8) -> jax.Array | Int8:
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1, 2))
-def _empty(model: Model, rows: int, slots: int) -> list[Cache]:
-    return Cache.empty(model.config, rows, slots, model.execution)
+def _empty(model: Model, rows: int, slots: int) -> Caches:
+    return model.empty_caches(rows, slots)
 
 
-def _prefill(model: Model, params: Params, tokens_BT: jax.Array, start: int, caches: list[Cache]) -> list[Cache]:
-    positions_BT = jnp.broadcast_to(start + jnp.arange(tokens_BT.shape[1]), tokens_BT.shape)
+def _inside(model: Model, positions: jax.Array) -> jax.Array:
+    """Padding may run past the context."""
+    return jnp.minimum(positions, model.config.context_length - 1)
+
+
+def _prefill(model: Model, params: Params, tokens_BT: jax.Array, start: int, caches: Caches) -> Caches:
+    positions_BT = jnp.broadcast_to(_inside(model, start + jnp.arange(tokens_BT.shape[1])), tokens_BT.shape)
     with model.execution.precision_scope():
-        return model.forward(params, tokens_BT, positions_BT=positions_BT, caches=caches)[2]
+        text = {"positions_BT": positions_BT, "segments_BT": jnp.minimum(tokens_BT, 0)}
+        return model.forward(params, jnp.maximum(tokens_BT, 0), caches=caches, **text)[2]
 
 
 def _decode(
     model: Model,
     params: Params,
-    caches: list[Cache],
+    caches: Caches,
     rows: tuple,
     sampler: Sampler | BranchlessSampler,
     count: int,
     steps: int,
     end_id: int,
-) -> tuple[jax.Array, list[Cache]]:
+) -> tuple[jax.Array, Caches]:
     """Up to `steps` tokens a row, then -1. Stops early once every row has met the end token, except on a GPU.
 
     There the host would have to read after each token whether to go on, so the loop's length is fixed.
@@ -129,20 +131,16 @@ def _decode(
 
     def step(state: tuple) -> tuple:
         index, active_B, tokens_B, out_BT, caches = state
-        positions_B1 = (positions_B + index)[:, None]
-        x_B1D, head, caches = model.forward(params, tokens_B[:, None], positions_BT=positions_B1, caches=caches)
+        # What follows the last step is padding. It writes to slots that are yet to be used, or never read again.
+        padding_B1 = jnp.full((len(tokens_B), 1), jnp.where(index < steps, 0, -1))
+        text = {"positions_BT": _inside(model, positions_B + index)[:, None], "segments_BT": padding_B1}
+        x_B1D, head, caches = model.forward(params, tokens_B[:, None], caches=caches, **text)
         tokens_B = sampler.choose(head.logits(x_B1D)[:, 0], samples_B, count + index)
-        active_B &= tokens_B != end_id
+        active_B &= (tokens_B != end_id) & (index < steps)
         return index + 1, active_B, tokens_B, out_BT.at[:, index].set(jnp.where(active_B, tokens_B, -1)), caches
-
-    def step_or_repeat(_: Any, state: tuple) -> tuple:
-        """The last step is done again until the loop ends, which changes nothing and stays within the cache."""
-        *inputs, out_BT, caches = step(state)
-        inputs = [jnp.where(state[0] + 1 < steps, new, old) for new, old in zip(inputs, state[:3], strict=True)]
-        return *inputs, out_BT, caches
 
     state = 0, active_B, tokens_B, jnp.full((len(tokens_B), LONGEST_BURST), -1), caches
     with model.execution.precision_scope():
         if model.execution.platform == "gpu":
-            return jax.lax.fori_loop(0, LONGEST_BURST, step_or_repeat, state)[3:]
+            return jax.lax.fori_loop(0, LONGEST_BURST, lambda _, state: step(state), state)[3:]
         return jax.lax.while_loop(lambda state: (state[0] < steps) & state[1].any(), step, state)[3:]

@@ -1,5 +1,6 @@
 """The object that `gptjax.load` returns."""
 
+import copy
 import functools
 import importlib.util
 import os
@@ -8,14 +9,15 @@ from collections.abc import Iterator, Sequence
 from typing import Any, overload
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from gptjax.config import DataConfig, build
-from gptjax.inference import evaluation, scoring
+from gptjax.inference import evaluation, function, probes, scoring
 from gptjax.inference.continuation import Continuation
 from gptjax.inference.decoding import LONGEST_BURST, Decoder
 from gptjax.inference.sampling import Sampler
-from gptjax.model import Execution, Model, build_model, count_parameters
+from gptjax.model import Execution, Model, Params, build_model, count_parameters
 from gptjax.storage.models import Export, export_model, open_model
 from gptjax.storage.stored import StoredModel, read_from
 from gptjax.system import console
@@ -70,17 +72,14 @@ class LanguageModel:
 
     @functools.cached_property
     def causal_model(self) -> Model:
-        """`model`, checked: an extension's attention may look ahead, and would then score a token by reading it."""
-        if self.config.attention != "causal" and self.config.context_length > 1:
-            tokens_BT = np.zeros((2, min(8, self.config.context_length)), np.int32)
-            tokens_BT[1, -1] = self.config.vocabulary - 1
-            same, changed = self.logits(tokens_BT)[:, :-1]
-            require(
-                np.allclose(same, changed, rtol=1e-5, atol=1e-5),
-                f"With model.attention={self.config.attention}, a token sees those after it, so the model "
-                "can neither generate nor score text from left to right. Use logits().",
-            )
+        """`model`, checked: an extension may look ahead, and would then score a token by reading it."""
+        probes.require_causal(self.model, self.params)
         return self.model
+
+    @functools.cached_property
+    def _decoding_model(self) -> Model:
+        probes.require_decodable(self.causal_model, self.params)
+        return self.causal_model
 
     @overload
     def generate(self, prompt: str = "", max_new_tokens: int = 100, **options: Any) -> str: ...  # type: ignore[overload-overlap]
@@ -145,20 +144,33 @@ class LanguageModel:
 
     def logits(self, tokens_BT: Any) -> np.ndarray:
         """Float32 `[B, T, vocab_size]`."""
-        V, context = self.config.vocabulary, self.config.context_length
-        try:
-            tokens_BT = np.asarray(tokens_BT)
-        except ValueError:  # Rows of unequal length.
-            tokens_BT = np.zeros(0)
-        require(
-            tokens_BT.ndim == 2 and tokens_BT.size and tokens_BT.dtype.kind in "iu",
-            "logits takes token ids in rows of equal length, such as [tokenizer.encode(text)].",
-        )
-        require(tokens_BT.min() >= 0 and tokens_BT.max() < V, f"Token ids must lie within 0 to {V - 1}.")
-        require(
-            tokens_BT.shape[1] <= context, f"{tokens_BT.shape[1]} tokens exceed the context of {context}. Cut them."
-        )
-        return scoring.all_logits(self.model, self.params, tokens_BT.astype(np.int32))
+        return scoring.all_logits(self.model, self.params, function.checked_tokens(self.config, tokens_BT))
+
+    def apply(self, params: Params, tokens_BT: Any) -> jax.Array:
+        """Float32 logits as a pure function of weights like `self.params`, for `jit`, `grad`, `jvp` and `vmap`."""
+        params = function.checked_params(params, self.params)
+        return function.logits(self.model, params, function.checked_tokens(self.config, tokens_BT))
+
+    def with_params(self, params: Params) -> "LanguageModel":
+        """A new model with a copy of these weights. This one stays as it is."""
+        new = copy.copy(self)
+        for name in ("causal_model", "_decoding_model"):  # They were checked with the old weights.
+            vars(new).pop(name, None)
+        params = function.checked_params(params, self.params)
+        new.params = jax.tree.map(lambda w, old: jnp.array(w, old.dtype), params, self.params)
+        return new
+
+    def activations(self, tokens_BT: Any) -> dict[str, Any]:
+        """`residual_LBTD`, the first block's input and then each block's output, and the maps `attention_LBHTS`.
+
+        The maps are None if an extension's attention makes its own, or the block has none.
+        """
+        tokens_BT = function.checked_tokens(self.config, tokens_BT)
+        return jax.device_get(function.activations(self.model, self.params, tokens_BT))
+
+    def read_out(self, x_D: Any) -> np.ndarray:
+        """The logits that the final norm and the head make of any vectors of the residual stream."""
+        return np.asarray(function.read_out(self.model, self.params, jnp.asarray(x_D)))
 
     def evaluate(
         self,
@@ -216,7 +228,7 @@ class LanguageModel:
     def _continue(
         self, prompts: list[list[int]], limit: int, sampler: Sampler, stops: list[str], first: int, burst: int
     ) -> Iterator[tuple[int, str]]:
-        decoder = Decoder(self.causal_model, self.params, prompts, int(limit), self.tokenizer.eos_id)
+        decoder = Decoder(self._decoding_model, self.params, prompts, int(limit), self.tokenizer.eos_id)
         continuations = [Continuation(self.tokenizer, prompt, stops) for prompt in prompts]
         for news in decoder.run(sampler, first, burst):
             for row, continuation in enumerate(continuations):

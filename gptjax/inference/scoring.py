@@ -10,8 +10,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from gptjax.config import extensions
 from gptjax.inference.programs import on_cpu, power_of_two, program
-from gptjax.model import Cache, Model, Params
+from gptjax.model import Model, Params
 from gptjax.ops.cross_entropy import Head
 
 WIDEST_PACKED = 1024  # Wider rows go through a cache, whose program does not grow with their length.
@@ -48,7 +49,7 @@ def score_groups(
     windows = [window for group in groups for window in group]
     starts = np.cumsum([0] + [window.scored for window in windows])
     log_probs, greedy, done = np.zeros(starts[-1], np.float32), np.zeros(starts[-1], bool), 0
-    for shape, packed in _batches([len(window.tokens) - 1 for window in windows]):
+    for shape, packed in _batches([len(window.tokens) - 1 for window in windows], _packs(model)):
         tokens_BT, positions_BT, segments_BT, targets_BT, places_BT = np.zeros((5, *shape), np.int32)
         places_BT[:], segments_BT[:] = -1, -1
         for row, indices in enumerate(packed):
@@ -73,13 +74,18 @@ def all_logits(model: Model, params: Params, tokens_BT: np.ndarray) -> np.ndarra
     positions_BT = np.broadcast_to(np.minimum(np.arange(padded_BT.shape[1]), T - 1), padded_BT.shape)
     is_padding_BT = np.broadcast_to(np.int32(np.arange(padded_BT.shape[1]) >= T), padded_BT.shape)
     x_BTD = _activations(model, params, padded_BT, positions_BT, is_padding_BT)[:, :T]
-    return np.asarray(_logits(model, x_BTD, _head(model, params)))
+    return np.asarray(_logits(model, x_BTD, model.head_of(params)))
 
 
-def _batches(lengths: list[int]) -> Iterator[tuple[tuple[int, int], list[list[int]]]]:
+def _packs(model: Model) -> bool:
+    """Whether windows may share a row or go through a cache. An extension might mix positions past the mask."""
+    return not extensions.chosen("model", model.config)
+
+
+def _batches(lengths: list[int], packs: bool) -> Iterator[tuple[tuple[int, int], list[list[int]]]]:
     """Each batch's shape, and the indices of the windows in each of its rows. A long window widens only its own."""
     waiting = sorted(range(len(lengths)), key=lengths.__getitem__)
-    narrowest, size = min(max(32, sum(lengths)), 256), 1024 if jax.default_backend() == "cpu" else 8192
+    narrowest, size = min(max(32, sum(lengths)), 256 if packs else 32), 1024 if jax.default_backend() == "cpu" else 8192
     most = min(size, power_of_two(max(32, sum(lengths))))
     while waiting:
         width = power_of_two(max(narrowest, lengths[waiting[-1]]))
@@ -89,15 +95,9 @@ def _batches(lengths: list[int]) -> Iterator[tuple[tuple[int, int], list[list[in
             row, room = [], width
             while fitting := bisect.bisect_right(waiting, room, key=lengths.__getitem__):  # The longest that fits.
                 row.append(waiting.pop(fitting - 1))
-                room = room - lengths[row[-1]] if width <= WIDEST_PACKED else 0
+                room = room - lengths[row[-1]] if packs and width <= WIDEST_PACKED else 0
             rows.append(row)
         yield shape, rows
-
-
-def _head(model: Model, params: Params) -> Head:
-    return Head(
-        params["head" if "head" in params else "token_embedding"], params.get("head_bias"), model.config.logit_cap
-    )
 
 
 def _read_out(model: Model, params: Params, x_ND: np.ndarray, targets_N: np.ndarray) -> list[np.ndarray]:
@@ -105,7 +105,7 @@ def _read_out(model: Model, params: Params, x_ND: np.ndarray, targets_N: np.ndar
     padding = (0, -len(x_ND) % size)
     x_CND = np.pad(x_ND, (padding, (0, 0))).reshape(-1, size, x_ND.shape[1])
     targets_CN = np.pad(targets_N, padding).reshape(-1, size)
-    results = [_score(model, _head(model, params), *chunk) for chunk in zip(x_CND, targets_CN, strict=True)]
+    results = [_score(model, model.head_of(params), *chunk) for chunk in zip(x_CND, targets_CN, strict=True)]
     return [np.concatenate(column)[: len(x_ND)] for column in zip(*results, strict=True)]
 
 
@@ -118,10 +118,10 @@ def _forward(
 ) -> jax.Array:
     B, T = tokens_BT.shape
     with model.execution.precision_scope():
-        if T <= WIDEST_PACKED or model.config.attention != "causal":
+        if T <= WIDEST_PACKED or not _packs(model):
             return model.forward(params, tokens_BT, positions_BT=positions_BT, segments_BT=segments_BT)[0]
         positions_BT = jnp.broadcast_to(jnp.arange(T), (B, T))
-        caches = Cache.empty(model.config, B, T, model.execution)
+        caches = model.empty_caches(B, T)
         return model.forward(params, tokens_BT, positions_BT=positions_BT, caches=caches)[0]
 
 

@@ -1,56 +1,34 @@
-"""The GPT: embeddings, a stack of pre-norm blocks, a final norm, and the output projection.
+"""The GPT, top to bottom: embeddings, a stack of blocks, a final norm and the head; then the block and its parts.
+
+The block, the attention and the MLPs are registered and written as an extension would be, so they are its examples.
 
 Array names end in their axes:
-    B sequences   T positions   S cached positions   D model width   F MLP width
-    V vocabulary  L layers      H query heads        K key-value heads   E head width
+    B sequences   T positions   S keys' positions   D model width       F MLP width
+    V vocabulary  L layers      H query heads       K key-value heads   E head width
 """
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from flax import linen as nn
 
-from gptjax.config import ModelConfig
-from gptjax.model.base import Execution, Model
-from gptjax.model.cache import Cache
-from gptjax.model.layers import MLP, Attention, Norm, dropout, fold_in
-from gptjax.model.weights import Params, weight
-from gptjax.ops.accelerators import is_attention_result
-from gptjax.ops.attention import KERNELS
+from gptjax.config import extensions
+from gptjax.config.extensions import register
+from gptjax.model.base import Caches, Model
+from gptjax.model.part import Part, Place, dropout, fold_in
+from gptjax.ops.attention import KERNELS, attention_weights
+from gptjax.ops.cache import Cache, cached_attention
 from gptjax.ops.cross_entropy import Head
 from gptjax.ops.linear import embed, embed_by_product
+from gptjax.ops.mask import Mask
 from gptjax.ops.sharding import constrain
+from gptjax.system.errors import require
 
-_SAVED_BY_REMAT = {
-    "matmuls": jax.checkpoint_policies.save_from_both_policies(
-        jax.checkpoint_policies.dots_with_no_batch_dims_saveable, is_attention_result
-    ),
-    "full": jax.checkpoint_policies.nothing_saveable,
-}
-
-
-class Block(nn.Module):
-    config: ModelConfig
-    execution: Execution
-
-    @nn.compact
-    def __call__(
-        self,
-        x_BTD: jax.Array,
-        positions_BT: jax.Array,
-        segments_BT: jax.Array | None = None,
-        keys_B: jax.Array | None = None,
-        cache: Cache | None = None,
-    ) -> tuple[jax.Array, Cache | None]:
-        c = self.config
-        kernel = functools.partial(KERNELS[self.execution.attention], block=self.execution.attention_block)
-        y_BTD = Norm(c, c.norm, name="attention_norm")(x_BTD)
-        y_BTD, cache = Attention(c, kernel, name="attention")(y_BTD, positions_BT, segments_BT, cache)
-        x_BTD = constrain(x_BTD + dropout(y_BTD, c.dropout, fold_in(keys_B, 0)), "batch", None, None)
-        y_BTD = MLP(c, name="mlp")(Norm(c, c.norm, name="mlp_norm")(x_BTD))
-        return constrain(x_BTD + dropout(y_BTD, c.dropout, fold_in(keys_B, 1)), "batch", None, None), cache
+# The Flax collection that holds each attention's maps by its name, and in it the name of a block's input and output.
+ACTIVATIONS, STREAM = "activations", "."
 
 
 class GPT(Model):
@@ -61,8 +39,8 @@ class GPT(Model):
         positions_BT: jax.Array | None = None,
         segments_BT: jax.Array | None = None,
         keys_B: jax.Array | None = None,
-        caches: list[Cache] | None = None,
-    ) -> tuple[jax.Array, Head, list[Cache] | None]:
+        caches: Caches | None = None,
+    ) -> tuple[jax.Array, Head, Caches | None]:
         """The final activations, the head that turns them into logits, and the updated caches.
 
         The caller applies the head, since it rarely wants every position's logits at once. `keys_B` switches
@@ -72,52 +50,148 @@ class GPT(Model):
         if positions_BT is None:
             positions_BT = jnp.arange(tokens_BT.shape[1])[None]
 
-        table_VD = weight(self, "token_embedding", (V, D), ("vocab", "embed"), "embedding", c.init_std)
+        table_VD = self.stored_weight("token_embedding", (V, D), "embedding", ("vocab", "embed"))
         by_product = (self.execution.platform, self.execution.dtype) == ("tpu", "bfloat16")
         x_BTD = (embed_by_product if by_product else embed)(table_VD, tokens_BT)
         if c.positions == "learned":
-            shape = (c.context_length, D)
-            table_TD = weight(self, "position_embedding", shape, (None, "embed"), "position", c.init_std)
+            table_TD = self.weight("position_embedding", (c.context_length, D), "position", (None, "embed"))
             x_BTD += embed(table_TD, positions_BT)
         if c.embedding_norm:
-            x_BTD = Norm(c, c.norm, name="embedding_norm")(x_BTD)
+            x_BTD = self.norm("embedding_norm", x_BTD)
         x_BTD = constrain(x_BTD.astype(self.execution.dtype), "batch", None, None)
         x_BTD = dropout(x_BTD, c.dropout, fold_in(keys_B, 0))
 
-        x_BTD, caches = self._blocks(x_BTD, positions_BT, segments_BT, keys_B, caches)
-        x_BTD = Norm(c, c.norm, name="final_norm")(x_BTD)
-        if c.width_ratio != 1:
-            x_BTD /= c.width_ratio
+        place = Place(tokens_BT, positions_BT, Mask(segments_BT), keys_B)
+        x_BTD, caches = self.blocks(functools.partial(Layer, function=_block), x_BTD, place, caches)
+        x_BTD = self.finish(x_BTD)
 
         if not c.tie_embeddings:
-            table_VD = weight(self, "head", (V, D), ("vocab", "embed"), "head", 0 if c.zero_init else c.init_std)
-        bias_V = weight(self, "head_bias", (V,), ("vocab",), "bias") if c.head_bias else None
+            table_VD = self.stored_weight("head", (V, D), "head", ("vocab", "embed"))
+        bias_V = self.weight("head_bias", (V,), "bias", ("vocab",)) if c.head_bias else None
         return x_BTD, Head(table_VD, bias_V, c.logit_cap), caches
 
-    def _blocks(
-        self,
-        x_BTD: jax.Array,
-        positions_BT: jax.Array,
-        segments_BT: jax.Array | None,
-        keys_B: jax.Array | None,
-        caches: list[Cache] | None,
-    ) -> tuple[jax.Array, list[Cache] | None]:
-        L, scan = self.config.num_layers, self.execution.scan and caches is None
-        if self.is_initializing():
-            self.declare_blocks(Block(self.config, Execution(attention="plain"), parent=None), x_BTD, positions_BT)
-            return x_BTD, caches
+    def finish(self, x_D: jax.Array) -> jax.Array:
+        """From the residual stream to what the head reads."""
+        x_D = self.norm("final_norm", x_D)
+        return x_D if self.config.width_ratio == 1 else x_D / self.config.width_ratio
 
-        def run(x_BTD: jax.Array, layer: tuple[Params, Any, Cache | None]) -> Any:
-            params, number, cache = layer
-            block = Block(self.config, self.execution, parent=None)
-            return block.apply({"params": params}, x_BTD, positions_BT, segments_BT, fold_in(keys_B, number), cache)
 
-        if self.execution.remat != "none":
-            run = jax.checkpoint(run, policy=_SAVED_BY_REMAT[self.execution.remat], prevent_cse=not scan)
-        if scan:
-            return jax.lax.scan(run, x_BTD, (self.get_variable("params", "blocks"), jnp.arange(1, L + 1), None))
-        updated = []
-        for index, params in enumerate(self.layers()):
-            x_BTD, cache = run(x_BTD, (params, index + 1, caches[index] if caches else None))
-            updated.append(cache)
-        return x_BTD, updated if caches else None
+@register("block", "pre_norm")
+def pre_norm(layer: "Layer", x_BTD: jax.Array) -> jax.Array:
+    x_BTD += layer.attention(layer.norm("attention_norm", x_BTD))
+    return x_BTD + layer.mlp(layer.norm("mlp_norm", x_BTD))
+
+
+@register("attention", "causal")
+def causal(layer: "Layer", q: jax.Array, k: jax.Array, v: jax.Array, *_: jax.Array) -> jax.Array:
+    return layer.attend(q, k, v)
+
+
+def two_layers(layer: "Layer", x_BTD: jax.Array, activation: Callable, names: tuple[str, ...] = ("up",)) -> jax.Array:
+    c = layer.config
+    wide = [layer.linear(name, x_BTD, c.mlp_width, ("embed", "mlp"), c.mlp_bias) for name in names]
+    hidden_BTF = layer.recompute(activation, *(layer.shard(y_BTF, "batch", None, "mlp") for y_BTF in wide))
+    return layer.linear("down", hidden_BTF, c.d_model, ("mlp", "embed"), c.mlp_bias)
+
+
+@register("mlp", "gelu")
+def gelu(layer: "Layer", x_BTD: jax.Array) -> jax.Array:
+    return two_layers(layer, x_BTD, lambda up: jax.nn.gelu(up, approximate=True))
+
+
+@register("mlp", "gelu_exact")
+def gelu_exact(layer: "Layer", x_BTD: jax.Array) -> jax.Array:
+    return two_layers(layer, x_BTD, lambda up: jax.nn.gelu(up, approximate=False))
+
+
+@register("mlp", "relu2")
+def relu2(layer: "Layer", x_BTD: jax.Array) -> jax.Array:
+    return two_layers(layer, x_BTD, lambda up: jnp.square(jax.nn.relu(up)))
+
+
+@register("mlp", "swiglu")
+def swiglu(layer: "Layer", x_BTD: jax.Array) -> jax.Array:
+    return two_layers(layer, x_BTD, lambda gate, up: jax.nn.silu(gate) * up, ("gate", "up"))
+
+
+class Layer(Part):
+    """The first argument of every block, attention and MLP. docs/extending.md lists what it offers."""
+
+    def attention(self, x_BTD: jax.Array, name: str = "attention") -> jax.Array:
+        """The configured attention, from its projections to its dropout."""
+        return self._branch(name, _attention, x_BTD)
+
+    def mlp(self, x_BTD: jax.Array, name: str = "mlp") -> jax.Array:
+        """The configured MLP, and its dropout."""
+        return self._branch(name, functools.partial(_configured, "mlp"), x_BTD)
+
+    def attend(self, q_BTHE: jax.Array, k_BSKE: jax.Array, v_BSKE: jax.Array) -> jax.Array:
+        """For an attention: softmax attention under the layer's mask, by the fastest kernel."""
+        require(("state", self._dotted(None)) in self.place.names, "Only an attention can call layer.attend.")
+        place, execution = self.place, self.execution
+        if place.states is not None:
+            cache = Cache(k_BSKE.swapaxes(1, 2), v_BSKE.swapaxes(1, 2))
+            return cached_attention(q_BTHE, cache, place.positions_BT, Mask(window=place.mask.window))
+        if self.is_mutable_collection(ACTIVATIONS):
+            maps_BHTS = jax.lax.collapse(attention_weights(q_BTHE, k_BSKE, place.mask), 1, 3)
+            self._send(ACTIVATIONS, self._dotted(None), maps_BHTS)
+        return KERNELS[execution.attention](q_BTHE, k_BSKE, v_BSKE, place.mask, execution.attention_block)
+
+    @nn.nowrap
+    def _branch(self, name: str, function: Callable[..., jax.Array], x_BTD: jax.Array) -> jax.Array:
+        self._claim(name)
+        part = Layer(self.config, self.execution, function=function, place=self.place, name=name, parent=self)
+        return self.shard(self.dropout(part(x_BTD)), "batch", None, None)
+
+
+def _configured(kind: str, layer: Layer, x: jax.Array, *others: jax.Array) -> jax.Array:
+    with extensions.using(kind, layer.config) as function:
+        y = function(layer, x, *others)
+        shape = getattr(y, "shape", type(y).__name__)
+        require(shape == x.shape, f"It must return an array of its input's shape, {x.shape}, not {shape}.")
+    return y.astype(x.dtype)
+
+
+def _block(layer: Layer, x_BTD: jax.Array) -> jax.Array:
+    y_BTD = layer.shard(_configured("block", layer, x_BTD), "batch", None, None)
+    layer._send(ACTIVATIONS, STREAM, (x_BTD, y_BTD))
+    return y_BTD
+
+
+def _attention(layer: Layer, x_BTD: jax.Array) -> jax.Array:
+    """Tells the attention how far back each key lies and which ones exist, so that one function also decodes."""
+    c, (B, T, D), mask, positions_BT = layer.config, x_BTD.shape, layer.place.mask, layer.place.positions_BT
+
+    def heads(name: str, count: int) -> jax.Array:
+        y = layer.linear(name, x_BTD, count * c.head_width, ("embed", "heads"), c.qkv_bias)
+        return layer.shard(y.reshape(B, T, count, c.head_width), "batch", None, "heads", None)
+
+    q, k, v = heads("query", c.num_heads), heads("key", c.kv_heads), heads("value", c.kv_heads)
+    if c.qk_norm:
+        q, k = layer.norm("query_norm", q, "rmsnorm"), layer.norm("key_norm", k, "rmsnorm")
+    if c.positions == "rope":
+        q, k = rotate(q, positions_BT, c.rope_theta), rotate(k, positions_BT, c.rope_theta)
+    if c.query_scale != 1:
+        q *= c.query_scale
+
+    cache: Any = layer._kept(None, None)
+    if cache is None:
+        distance_BTS = positions_BT[:, :, None] - positions_BT[:, None, :]
+        visible_BTS = mask.near(distance_BTS) & mask.together()
+    else:
+        cache = cache.store(k, v, positions_BT)
+        k, v = (x.swapaxes(1, 2) for x in cache)
+        distance_BTS = positions_BT[:, :, None] - jnp.arange(k.shape[1])
+        visible_BTS = mask.reaches(distance_BTS)
+    layer._keep(None, cache or Cache(k, v))
+    y_BTHE = _configured("attention", layer, q, k, v, distance_BTS, visible_BTS)
+    return layer.linear("out", y_BTHE.reshape(B, T, -1), D, ("heads", "embed"), c.attention_out_bias)
+
+
+def rotate(x_BTHE: jax.Array, positions_BT: jax.Array, theta: float) -> jax.Array:
+    """Rotary positions. Channel i turns with channel i + E/2, as in transformers' Llama."""
+    half = x_BTHE.shape[-1] // 2
+    angles = positions_BT[:, :, None, None] * theta ** -(jnp.arange(half) / half)
+    cos, sin = jnp.cos(angles), jnp.sin(angles)
+    a, b = jnp.split(x_BTHE.astype(jnp.float32), 2, axis=-1)
+    return jnp.concatenate([a * cos - b * sin, b * cos + a * sin], axis=-1).astype(x_BTHE.dtype)

@@ -1,7 +1,7 @@
 """Causal attention: the plain form, the blocked form for CPUs, and the choice of kernel.
 
-Every kernel takes queries `[B, T, H, E]` and keys and values `[B, T, K, E]`, where `K` divides `H`. With
-`segments_BT`, a token attends only to tokens of the same segment. `block` tunes the kernels that work in blocks.
+Every kernel takes queries `[B, T, H, E]` and keys and values `[B, T, K, E]`, where `K` divides `H`. It
+follows a `Mask`, and `block` tunes the kernels that work in blocks.
 """
 
 import functools
@@ -13,46 +13,52 @@ from jax.ad_checkpoint import checkpoint_name
 
 from gptjax.ops.accelerators import RESULT_NAME, cudnn_attention, cudnn_obstacle, splash_attention, splash_obstacle
 from gptjax.ops.barriers import cpu_barrier
+from gptjax.ops.mask import CAUSAL, Mask
 from gptjax.system.errors import Error
 
 BLOCK_ROWS = 256
 _MASKED = -1e30  # Finite, so that a row with nothing to attend to gives no NaN.
 
 
-def masked_attention(q_BTHE: jax.Array, k_BSKE: jax.Array, v_BSKE: jax.Array, mask_BTS: jax.Array) -> jax.Array:
-    """Attention as it is defined, under any mask. The softmax is in float32."""
-    B, T, H, E = q_BTHE.shape
+def attention_weights(q_BTHE: jax.Array, k_BSKE: jax.Array, mask: Mask) -> jax.Array:
+    """`[B, K, H / K, T, S]`, in float32: how much each query takes of each key's value."""
+    B, T, _, E = q_BTHE.shape
     q_BTKGE = q_BTHE.reshape(B, T, k_BSKE.shape[2], -1, E)
     scores = jnp.einsum("btkge,bske->bkgts", q_BTKGE, k_BSKE, preferred_element_type=jnp.float32) * E**-0.5
-    weights = jax.nn.softmax(jnp.where(mask_BTS[:, None, None], scores, _MASKED))
-    return jnp.einsum("bkgts,bske->btkge", weights.astype(v_BSKE.dtype), v_BSKE).reshape(B, T, H, E)
+    return jax.nn.softmax(jnp.where(mask.between(slice(0, T), slice(0, T))[:, None, None], scores, _MASKED))
 
 
 def plain_attention(
-    q: jax.Array, k: jax.Array, v: jax.Array, segments_BT: jax.Array | None = None, block: int | None = None
+    q: jax.Array, k: jax.Array, v: jax.Array, mask: Mask = CAUSAL, block: int | None = None
 ) -> jax.Array:
-    return checkpoint_name(masked_attention(q, k, v, _mask(0, q.shape[1], segments_BT)), RESULT_NAME)
+    """Attention as it is defined."""
+    out_BTKGE = jnp.einsum("bkgts,bske->btkge", attention_weights(q, k, mask).astype(v.dtype), v)
+    return checkpoint_name(out_BTKGE.reshape(q.shape), RESULT_NAME)
 
 
 def blocked_attention(
-    q: jax.Array, k: jax.Array, v: jax.Array, segments_BT: jax.Array | None = None, block: int | None = None
+    q: jax.Array, k: jax.Array, v: jax.Array, mask: Mask = CAUSAL, block: int | None = None
 ) -> jax.Array:
-    """Takes the queries a block at a time, each against only the keys up to its end: about half the work."""
+    """Takes the queries a block at a time, each against only the blocks of keys that it may see."""
     group = q.shape[2] // k.shape[2]
     if group > 1:
         k, v = jnp.repeat(k, group, axis=2), jnp.repeat(v, group, axis=2)
     q, k, v = (x.swapaxes(1, 2) for x in (q * q.shape[-1] ** -0.5, k, v))
-    T, rows = q.shape[2], block or BLOCK_ROWS
-    blocks = tuple((start, min(start + rows, T)) for start in range(0, T, rows))
-    return _blocked(blocks, q, k, v, segments_BT).swapaxes(1, 2)
+    return _blocked(_blocks(q.shape[2], mask, block), q, k, v, mask).swapaxes(1, 2)
 
 
-def _mask(start: int, end: int, segments_BT: jax.Array | None) -> jax.Array:
-    """Which of the first `end` keys the queries from `start` to `end` may see."""
-    mask_BTS = (jnp.arange(start, end)[:, None] >= jnp.arange(end))[None]
-    if segments_BT is not None:
-        mask_BTS &= segments_BT[:, start:end, None] == segments_BT[:, None, :end]
-    return mask_BTS
+def _blocks(length: int, mask: Mask, block: int | None) -> tuple[tuple[int, int, int], ...]:
+    """For each block of queries: its first key, its start and its end."""
+    rows = block or (BLOCK_ROWS // 2 if mask.window and mask.window < BLOCK_ROWS else BLOCK_ROWS)
+    starts = range(0, length, rows)
+    return tuple((max(0, mask.first_key(start)) // rows * rows, start, min(start + rows, length)) for start in starts)
+
+
+def blocked_scores(length: int, window: int | None, block: int | None) -> float:
+    """How many keys the blocked form scores for a query, on average."""
+    return (
+        sum((end - start) * (end - first) for first, start, end in _blocks(length, Mask(window=window), block)) / length
+    )
 
 
 def _dot(equation: str, a: jax.Array, b: jax.Array) -> jax.Array:
@@ -60,17 +66,17 @@ def _dot(equation: str, a: jax.Array, b: jax.Array) -> jax.Array:
 
 
 def _blocked_forward(
-    blocks: tuple, q_BHTE: jax.Array, k_BHTE: jax.Array, v_BHTE: jax.Array, segments_BT: jax.Array | None
+    blocks: tuple, q_BHTE: jax.Array, k_BHTE: jax.Array, v_BHTE: jax.Array, mask: Mask
 ) -> tuple[jax.Array, tuple]:
     """Divides the output by the softmax's sum, rather than the weights, which are many more."""
     outputs, weights, sums = [], [], []
-    for start, end in blocks:
-        scores = _dot("bhte,bhse->bhts", q_BHTE[:, :, start:end], k_BHTE[:, :, :end])
-        scores = jnp.where(_mask(start, end, segments_BT)[:, None], scores, _MASKED)
+    for first, start, end in blocks:
+        scores = _dot("bhte,bhse->bhts", q_BHTE[:, :, start:end], k_BHTE[:, :, first:end])
+        scores = jnp.where(mask.between(slice(start, end), slice(first, end))[:, None], scores, _MASKED)
         exponentials = jnp.exp(scores - scores.max(axis=-1, keepdims=True))
         sums.append(exponentials.sum(axis=-1, keepdims=True))
         weights.append(exponentials.astype(v_BHTE.dtype))
-        outputs.append(_dot("bhts,bhse->bhte", weights[-1], v_BHTE[:, :, :end]))
+        outputs.append(_dot("bhts,bhse->bhte", weights[-1], v_BHTE[:, :, first:end]))
     sums_BHT1 = checkpoint_name(jnp.concatenate(sums, axis=2), RESULT_NAME)
     out_BHTE = checkpoint_name((jnp.concatenate(outputs, axis=2) / sums_BHT1).astype(q_BHTE.dtype), RESULT_NAME)
     return out_BHTE, (q_BHTE, k_BHTE, v_BHTE, out_BHTE, weights, sums_BHT1)
@@ -82,11 +88,11 @@ def _blocked_backward(blocks: tuple, saved: tuple, d_out_BHTE: jax.Array) -> tup
     d_out_BHTE = (d_out_BHTE / sums_BHT1).astype(q_BHTE.dtype)
     mean_BHT1 = jnp.sum(d_out_BHTE.astype(jnp.float32) * out_BHTE, axis=-1, keepdims=True)
     d_q, d_k, d_v = [], [], []
-    for (start, end), weights_BHTS in zip(blocks, weights, strict=True):
+    for (first, start, end), weights_BHTS in zip(blocks, weights, strict=True):
         d_block = d_out_BHTE[:, :, start:end]
-        d_weights = _dot("bhte,bhse->bhts", d_block, v_BHTE[:, :, :end])
+        d_weights = _dot("bhte,bhse->bhts", d_block, v_BHTE[:, :, first:end])
         d_scores = (weights_BHTS * (d_weights - mean_BHT1[:, :, start:end])).astype(q_BHTE.dtype)
-        d_q.append(_dot("bhts,bhse->bhte", d_scores, k_BHTE[:, :, :end]))
+        d_q.append(_dot("bhts,bhse->bhte", d_scores, k_BHTE[:, :, first:end]))
         # Transposed, since CPUs take these products twice as fast with the narrow operand on the left.
         # The barrier keeps XLA from folding the transposes into products that it runs one head at a time.
         q_BHET, d_BHET = cpu_barrier((q_BHTE[:, :, start:end].mT, d_block.mT))
@@ -94,8 +100,12 @@ def _blocked_backward(blocks: tuple, saved: tuple, d_out_BHTE: jax.Array) -> tup
         d_v.append(_dot("bhet,bhts->bhes", d_BHET, weights_BHTS))
 
     def total(parts_BHES: list[jax.Array]) -> jax.Array:
-        """A block of keys gets gradient from its own block of queries and from all later ones."""
-        sums = [sum(part[..., start:end] for part in parts_BHES[i:]) for i, (start, end) in enumerate(blocks)]
+        """A block of keys gets gradient from each block of queries that saw it."""
+        seen = [(part, first, last) for part, (first, _, last) in zip(parts_BHES, blocks, strict=True)]
+        sums = [
+            sum(part[..., start - first : end - first] for part, first, last in seen if first <= start < last)
+            for _, start, end in blocks
+        ]
         return cpu_barrier(jnp.concatenate(sums, axis=3)).swapaxes(2, 3)
 
     gradients = jnp.concatenate(d_q, axis=2), total(d_k), total(d_v)
@@ -103,8 +113,8 @@ def _blocked_backward(blocks: tuple, saved: tuple, d_out_BHTE: jax.Array) -> tup
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
-def _blocked(blocks: tuple, q: jax.Array, k: jax.Array, v: jax.Array, segments_BT: jax.Array | None) -> jax.Array:
-    return _blocked_forward(blocks, q, k, v, segments_BT)[0]
+def _blocked(blocks: tuple, q: jax.Array, k: jax.Array, v: jax.Array, mask: Mask) -> jax.Array:
+    return _blocked_forward(blocks, q, k, v, mask)[0]
 
 
 _blocked.defvjp(_blocked_forward, _blocked_backward)

@@ -31,8 +31,13 @@ class Int8(NamedTuple):
 
 
 def quantize_matrix(w_IO: np.ndarray) -> Int8:
-    """A scale for each output channel."""
-    return Int8(*_round_rows(w_IO.T))
+    """A scale for each output channel. The matrices of a stack follow one another."""
+    return Int8(*_round_rows(w_IO.mT.reshape(-1, w_IO.shape[-2])))
+
+
+def matrices(w: Int8, shape: tuple[int, ...]) -> Array:
+    """The float32 matrix, or stack of them, that `quantize_matrix` was given."""
+    return rows(w).reshape(*shape[:-2], shape[-1], shape[-2]).mT
 
 
 def quantize_table(table_VD: np.ndarray) -> Int8:

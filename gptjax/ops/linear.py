@@ -8,6 +8,10 @@ from gptjax.ops.barriers import cpu_barrier
 from gptjax.ops.int8 import Int8
 
 
+def plain_project(x_I: jax.Array, w_IO: jax.Array | Int8) -> jax.Array:
+    return x_I @ (int8.rows(w_IO).T if isinstance(w_IO, Int8) else w_IO).astype(x_I.dtype)
+
+
 def project(x_I: jax.Array, w_IO: jax.Array | Int8) -> jax.Array:
     """`x @ w` over the last axis, in `x`'s type."""
     if isinstance(w_IO, Int8):
@@ -35,6 +39,10 @@ def _weight_gradient(a_NI: jax.Array, b_NO: jax.Array) -> jax.Array:
     if a_NI.shape[1] > b_NO.shape[1]:  # The barrier keeps XLA from swapping them back.
         return cpu_barrier(_weight_gradient(b_NO, a_NI)).T
     return jax.lax.dot_general(a_NI, b_NO, (((0,), (0,)), ((), ())), preferred_element_type=jnp.float32)
+
+
+def plain_add_bias(x_O: jax.Array, bias_O: jax.Array | None) -> jax.Array:
+    return x_O if bias_O is None else x_O + bias_O.astype(x_O.dtype)
 
 
 def add_bias(x_O: jax.Array, bias_O: jax.Array | None) -> jax.Array:

@@ -1,15 +1,12 @@
 """LayerNorm and RMSNorm over the last axis, in float32 whatever the activations' type."""
 
-import functools
-
 import jax
 import jax.numpy as jnp
 
 from gptjax.ops.barriers import accelerator_barrier
 
 
-@functools.partial(jax.custom_vjp, nondiff_argnums=(3, 4))
-def normalize(
+def plain_normalize(
     x_D: jax.Array, scale_D: jax.Array | None, bias_D: jax.Array | None, centred: bool, eps: float
 ) -> jax.Array:
     return _forward(x_D, scale_D, bias_D, centred, eps)[0]
@@ -43,4 +40,5 @@ def _backward(centred: bool, eps: float, saved: tuple, d_D: jax.Array) -> tuple:
     return (d_x_ND * factor_N1).astype(x_D.dtype).reshape(x_D.shape), d_scale_D, d_bias_D
 
 
+normalize = jax.custom_vjp(plain_normalize, nondiff_argnums=(3, 4))
 normalize.defvjp(_forward, _backward)

@@ -1,7 +1,7 @@
 """Products of a single row with a matrix on a CPU, whose speed is that of reading the matrix from memory.
 
 A core reads memory fastest from many places at once, since each gets its own prefetching. So a matrix is cut into
-slabs along its inputs, and one fused loop walks through all of them together. Compile these with `CPU_OPTIONS`.
+slabs along its inputs, and one fused loop walks through all of them together. `xla_options` has what they need.
 """
 
 from collections.abc import Callable
@@ -11,21 +11,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax.experimental.xla_metadata import set_xla_metadata
 
+from gptjax.system.xla_options import ONE_KERNEL
+
 Array = jax.Array | np.ndarray
 
 MOST_SLABS, FLOAT_SLABS = 12, 16  # The fastest counts for GPT-2, in int8 and in float32.
 _LINE = 64  # The bytes that a CPU fetches together.
-_PASSES_OFF = (
-    "tree_reduction_rewriter",  # It would write out every product before adding any.
-    "cse_barrier_expander",  # Barriers stay, so that the work around a product is not redone for each weight.
-    "small-while-loop-hoisting",  # JAX 0.12 takes the decoding loop for small, and runs it on one thread.
-    "while-loop-invariant-code-motion",  # It would keep a float32 copy of int8 weights.
-)
-CPU_OPTIONS = {
-    "xla_disable_hlo_passes": ",".join(_PASSES_OFF),
-    "xla_cpu_experimental_ynn_fusion_type": "",  # That library repacks a matrix for each product.
-    "xla_cpu_prefer_vector_width": 512,
-}
 
 
 def applies(x_I: jax.Array) -> bool:
@@ -33,8 +24,7 @@ def applies(x_I: jax.Array) -> bool:
 
 
 def as_one_kernel(function: Callable[[], jax.Array]) -> jax.Array:
-    """Has XLA compile a loop of small steps into one native function, rather than dispatch each step."""
-    return set_xla_metadata(jax.jit(function)(), xla_cpu_small_call="true", inlineable="false")
+    return set_xla_metadata(jax.jit(function)(), **ONE_KERNEL)
 
 
 def to_slabs(w_OI: np.ndarray) -> np.ndarray:

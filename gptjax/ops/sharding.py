@@ -22,9 +22,12 @@ Axes = tuple[str | None, ...]
 
 
 def partition(axes: Axes, shape: Sequence[int], mesh: Any) -> PartitionSpec:
-    """How an array with these named axes is split. An axis that does not divide evenly is replicated."""
-    pairs = zip(axes, shape, strict=True)
-    return PartitionSpec(*(mesh_axes(axis, mesh) if parts(axis, size, mesh) > 1 else None for axis, size in pairs))
+    """How an array with these named axes is split. One that does not divide, or finds its mesh axes taken, is not."""
+    splits: list[tuple[str, ...] | None] = []
+    for axis, size in zip(axes, shape, strict=True):
+        names = mesh_axes(axis, mesh)
+        splits.append(names if parts(axis, size, mesh) > 1 and not any({*names} & {*s} for s in splits if s) else None)
+    return PartitionSpec(*splits)
 
 
 def mesh_axes(axis: str | None, mesh: Any) -> tuple[str, ...]:

@@ -8,14 +8,13 @@ from typing import Any, Self
 
 import jax
 
-from gptjax.config import Config
 from gptjax.config.model import divisors
 from gptjax.config.training import REMATS
-from gptjax.model import Params, count_parameters
 from gptjax.ops import sharding
 from gptjax.ops.attention import choose_kernel
+from gptjax.run.blueprint import Blueprint
 from gptjax.run.memory import ERROR, estimate_memory
-from gptjax.run.mesh import STATE_BYTES_PER_PARAMETER, mesh_shape, usable_meshes
+from gptjax.run.mesh import mesh_shape, usable_meshes
 from gptjax.system import console, hosts
 from gptjax.system.errors import Error
 from gptjax.system.hardware import chip_of
@@ -63,12 +62,13 @@ class Layout:
 class Layouts:
     """The ways in which a resolved config can run on some devices."""
 
-    def __init__(self, config: Config, specs: Params, devices: Devices) -> None:
-        self.config, self.specs, self.devices = config, specs, devices
+    def __init__(self, blueprint: Blueprint, devices: Devices) -> None:
+        self.blueprint, self.devices = blueprint, devices
+        config = self.config = blueprint.config
         train, shape = config.train, (config.sequence_length, config.model.head_width, config.data.document_masks)
         self.limit = int(train.device_memory_gb * 1e9) if train.device_memory_gb else devices.memory
         self.kernel, _ = choose_kernel(train.attention_kernel, devices.example, train.dtype, *shape)
-        mesh = mesh_shape(config, devices.count, count_parameters(specs))
+        mesh = mesh_shape(config, devices.count, blueprint.state_bytes)
         self.chosen = self._largest(mesh, train.remat, train.microbatch_size, lowered=not train.microbatch_size)
 
     def fits(self, layout: Layout) -> bool:
@@ -104,10 +104,10 @@ class Layouts:
         if layout := self.cheapest_fit():
             flags = " ".join(f"--config.{key}={value}" for key, value in self.changes(layout).items())
             return f"It fits, in {console.size(layout.total)}, with {flags}"
-        state = STATE_BYTES_PER_PARAMETER * count_parameters(self.specs)
         return (
             "No microbatch, remat or mesh makes it fit. Weights, gradients and optimizer state alone take "
-            f"{console.size(state)} over all devices. Use a smaller model, or try more with gptjax plan --hardware."
+            f"{console.size(self.blueprint.state_bytes)} over all devices. "
+            "Use a smaller model, or try more with gptjax plan --hardware."
         )
 
     def require_room(self) -> None:
@@ -125,7 +125,7 @@ class Layouts:
         share = config.train.batch_size // (mesh[0] * mesh[1])
         most = most or max(1, _ENOUGH_TOKENS.get(platform, 1) // config.sequence_length)
         for size in reversed(divisors(share, most)):
-            memory = estimate_memory(config, self.specs, platform, self.kernel, mesh, size, remat)
+            memory = estimate_memory(self.blueprint, platform, self.kernel, mesh, size, remat)
             layout = Layout(mesh, size, remat, {use: amount for use, amount in memory.items() if amount})
             if not lowered or self.fits(layout):
                 break

@@ -13,10 +13,9 @@ from gptjax.system.errors import Error
 
 # By default, weights are split until they, their gradients and Adam's moments take this much of a device.
 COMFORTABLE_STATE_BYTES = 4 * 2**30
-STATE_BYTES_PER_PARAMETER = 16
 
 
-def mesh_shape(config: Config, devices: int, parameters: int) -> tuple[int, int, int]:
+def mesh_shape(config: Config, devices: int, state_bytes: int) -> tuple[int, int, int]:
     """Sizes of `(data, fsdp, tensor)`: the config's where it gives them, checked, and defaults elsewhere."""
     batch_size, usable = config.train.batch_size, usable_meshes(config, devices)
     matching = [s for s in usable if _matches(config.mesh, s)]
@@ -24,8 +23,7 @@ def mesh_shape(config: Config, devices: int, parameters: int) -> tuple[int, int,
         raise _no_mesh(config, devices, usable)
 
     matching = [s for s in matching if s[2] == matching[0][2]]  # The least tensor parallelism.
-    state = parameters * STATE_BYTES_PER_PARAMETER
-    roomy = [s for s in matching if state / (s[1] * s[2]) <= COMFORTABLE_STATE_BYTES]
+    roomy = [s for s in matching if state_bytes / (s[1] * s[2]) <= COMFORTABLE_STATE_BYTES]
     data, fsdp, tensor = roomy[0] if roomy else matching[-1]
     if batch_size % (shards := data * fsdp):
         lower = batch_size // shards * shards

@@ -14,8 +14,8 @@ import gptjax
 from gptjax.config import Config, ModelConfig, extensions, resolve
 from gptjax.data import Corpus, Tokenizer, open_corpus, prepare
 from gptjax.data.corpus import digest
-from gptjax.model import build_model
 from gptjax.run import resume
+from gptjax.run.blueprint import Blueprint
 from gptjax.run.briefing import brief
 from gptjax.run.layout import Devices, Layouts
 from gptjax.run.loop import Loop, OnLog
@@ -115,9 +115,11 @@ def with_source_model(config: Config) -> tuple[Config, Tokenizer | None]:
 
 def require_layout(config: Config, vocab_size: int) -> None:
     """Refuses what does not divide or cannot fit. Before the data is prepared, give the smallest vocabulary."""
-    model = replace(config.model, vocab_size=vocab_size)
+    if vocab_size == 1 and extensions.chosen("train", config.train):  # What it declares may rest on the true size.
+        return
     with console.muted():
-        Layouts(replace(config, model=model), build_model(model).specs(), Devices.of(jax.devices())).require_room()
+        blueprint = Blueprint(replace(config, model=replace(config.model, vocab_size=vocab_size)))
+        Layouts(blueprint, Devices.of(jax.devices())).require_room()
 
 
 def _source_model(init_from: str, workdir: Workdir, stored: Config | None) -> "StoredModel":

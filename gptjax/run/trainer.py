@@ -10,17 +10,20 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import NamedSharding
 
-from gptjax.config import Config, build, resolve
+from gptjax.config import Config, ModelConfig, build, resolve
 from gptjax.data import Batch
-from gptjax.model import Execution, Params, build_model, count_parameters
-from gptjax.model.flops import flops_per_token
+from gptjax.model import Execution, Model, Params, build_model
+from gptjax.model.weights import map_declared
 from gptjax.ops import sharding
 from gptjax.ops.attention import choose_kernel
+from gptjax.run.blueprint import Blueprint
 from gptjax.run.layout import Devices, Layouts
 from gptjax.run.mesh import make_mesh
-from gptjax.system import gpu_compiler
+from gptjax.system import xla_options
+from gptjax.training.objective import OWN, Frozen
 from gptjax.training.optimizers import build_optimizer
 from gptjax.training.step import State, evaluation_sums, seed_key, train_step
+from gptjax.training.trainable import trained
 
 UNROLLED_LAYERS = 24  # Beyond this, compiling every block takes longer than scanning costs.
 
@@ -39,44 +42,41 @@ class Trainer:
         self._segmented = segmented
         self._compiling: Future[jax.stages.Compiled] | None = None
 
-        self.specs = build_model(config.model).specs()
-        self.parameters = count_parameters(self.specs)
-        self.flops_per_token = flops_per_token(config.model, self.specs, config.sequence_length)
-        self.layouts = Layouts(config, self.specs, Devices.of(devices))
+        self.blueprint = blueprint = Blueprint(config, segmented)
+        self.specs, self.parameters = blueprint.specs, blueprint.parameters
+        self.flops_per_token = blueprint.flops_per_token
+        self.layouts = Layouts(blueprint, Devices.of(devices))
         self.mesh = make_mesh(self.layouts.chosen.mesh, devices)
         shards = self.mesh.shape["data"] * self.mesh.shape["fsdp"]
         self.microbatch_size = self.layouts.chosen.microbatch_size
         self.pass_size = self.microbatch_size * shards
         self.passes = train.batch_size // self.pass_size
 
-        kernel, self.kernel_obstacle = choose_kernel(
-            train.attention_kernel,
-            devices[0],
-            train.dtype,
-            config.sequence_length,
-            config.model.head_width,
-            segmented,
-        )
-        scan = train.scan_layers
-        if scan is None:
-            large = config.model.num_layers > UNROLLED_LAYERS or (platform == "tpu" and self.mesh.shape["fsdp"] > 1)
-            scan = large or train.remat != "none"
-        execution = Execution(train.dtype, train.precision, kernel, train.remat, scan, train.attention_block, platform)
-        self.model = build_model(config.model, execution)
-        self.optimizer = build_optimizer(config, self.specs)
+        self.model, self.kernel_obstacle = self._build(config.model, train.remat)
+        self.optimizer = build_optimizer(config, blueprint.trained)
 
         self._replicated = self._sharding((), ())
         self._by_row = self._sharding(("batch",), (shards,))
         self.abstract_state = self._describe_state()
         self.shardings: State = jax.tree.map(lambda array: array.sharding, self.abstract_state)
-        self._jit = functools.partial(jax.jit, compiler_options=_compiler_options(platform, train.deterministic))
+        self._jit = functools.partial(jax.jit, compiler_options=xla_options.for_training(platform, train.deterministic))
         self._score = self._jit(functools.partial(evaluation_sums, config, self.model), out_shardings=self._replicated)
 
     def initial_state(self, params: Params | None = None) -> State:
         """Step 0, from the seed or from `params`, which it consumes. Each device makes only its own part."""
-        start = jax.jit(self._start, out_shardings=self.shardings, donate_argnums=1)
+        start = jax.jit(self._start, out_shardings=self.shardings._replace(frozen=None), donate_argnums=1)
         with jax.set_mesh(self.mesh):
-            return start(np.uint32(self.config.seed), params)
+            state = start(np.uint32(self.config.seed), params)
+        return self.with_frozen(state)
+
+    def with_frozen(self, state: State) -> State:
+        """Reads the models that the objective runs, each device its own part."""
+        if not self.shardings.frozen:
+            return state
+        sources, places = self.blueprint.frozen, self.shardings.frozen.items()
+        return state._replace(
+            frozen={name: Frozen(at.model, sources[name].read_params(at.params)) for name, at in places}
+        )
 
     @functools.cached_property
     def step(self) -> jax.stages.Compiled:
@@ -121,20 +121,37 @@ class Trainer:
         nats, tokens, text_bytes = np.array(jax.device_get(sums), np.float64).sum(axis=0).tolist()
         return float(nats / max(tokens, 1)), float(nats / np.log(2) / max(text_bytes, 1))
 
+    def _build(self, model: ModelConfig, remat: str) -> tuple[Model, str | None]:
+        """The model as these devices should compute it, and why its attention is not their own, if it isn't."""
+        train, platform = self.config.train, self.devices[0].platform
+        shape = self.config.sequence_length, model.head_width, self._segmented
+        kernel, obstacle = choose_kernel(train.attention_kernel, self.devices[0], train.dtype, *shape)
+        scan = train.scan_layers
+        if scan is None:
+            large = model.num_layers > UNROLLED_LAYERS or (platform == "tpu" and self.mesh.shape["fsdp"] > 1)
+            scan = large or remat != "none"
+        execution = Execution(train.dtype, train.precision, kernel, remat, scan, train.attention_block, platform)
+        return build_model(model, execution), obstacle
+
     def _start(self, seed: Any, params: Params | None) -> State:
-        params = params or self.model.initial_params(seed_key(seed, 0))
-        return State(jnp.zeros((), jnp.int32), seed, params, self.optimizer.init(params))
+        key = seed_key(seed, 0)
+        params = params or self.model.initial_params(key)
+        if OWN in self.specs and OWN not in params:
+            declared = self.blueprint.declare_objective(jax.random.fold_in(key, 1))
+            params = params | {OWN: map_declared(lambda w: w.value, declared)}
+        return State(jnp.zeros((), jnp.int32), seed, params, self.optimizer.init(trained(self.config, params)))
+
+    def _abstract(self, specs: Params) -> Params:
+        return jax.tree.map(
+            lambda s: jax.ShapeDtypeStruct(s.shape, jnp.float32, sharding=self._sharding(s.axes, s.shape)), specs
+        )
 
     def _sharding(self, axes: sharding.Axes, shape: tuple[int, ...]) -> NamedSharding:
         return NamedSharding(self.mesh, sharding.partition(axes, shape, self.mesh))
 
     def _describe_state(self) -> State:
         """Shapes, types and shardings. Whatever the optimizer keeps for a weight is split as the weight is."""
-        params = jax.tree.map(
-            lambda s: jax.ShapeDtypeStruct(s.shape, jnp.float32, sharding=self._sharding(s.axes, s.shape)),
-            self.specs,
-        )
-
+        params = self._abstract(self.specs)
         weights = dict(jax.tree.leaves_with_path(params))
 
         def placed(path: tuple, array: Any) -> Any:
@@ -144,12 +161,7 @@ class Trainer:
 
         step: Any = jax.ShapeDtypeStruct((), jnp.int32)
         seed: Any = jax.ShapeDtypeStruct((), jnp.uint32)
-        return jax.tree.map_with_path(placed, State(step, seed, params, jax.eval_shape(self.optimizer.init, params)))
-
-
-def _compiler_options(platform: str, deterministic: bool) -> dict[str, Any]:
-    if platform == "cpu":  # The default order keeps more arrays alive at once, and is a tenth slower.
-        return {"xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED"}
-    if platform != "gpu":
-        return {}
-    return gpu_compiler.missing_flags() | ({"xla_gpu_deterministic_ops": True} if deterministic else {})
+        moments = jax.eval_shape(self.optimizer.init, trained(self.config, params))
+        others = {name: self._build(stored.config, "none")[0] for name, stored in self.blueprint.frozen.items()}
+        frozen = {name: Frozen(model, self._abstract(model.specs())) for name, model in others.items()}
+        return jax.tree.map_with_path(placed, State(step, seed, params, moments))._replace(frozen=frozen or None)

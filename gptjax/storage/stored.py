@@ -12,6 +12,7 @@ import numpy as np
 from gptjax.config import ModelConfig
 from gptjax.data import Tokenizer
 from gptjax.model import Params, WeightSpec, build_model
+from gptjax.model.weights import by_name, nested
 from gptjax.ops import int8
 from gptjax.ops.int8 import Int8
 from gptjax.system import console
@@ -24,13 +25,13 @@ Reader = Callable[[str, int | None], Weight]
 QUANTIZERS = {"matrix": int8.quantize_matrix, "embedding": int8.quantize_table, "head": int8.quantize_table}
 
 
-@functools.cache
 def part_specs(config: ModelConfig, block: bool) -> dict[str, WeightSpec]:
     """The weights of one block, or of everything outside the blocks, by dotted name."""
-    if block:
-        stacked = _by_name(_specs(config)["blocks"])
-        return {name: WeightSpec(s.shape[1:], s.axes[1:], s.role) for name, s in stacked.items()}
-    return _by_name({name: specs for name, specs in _specs(config).items() if name != "blocks"})
+    specs = build_model(config).specs()
+    stacked = by_name(specs.pop("blocks"))
+    return (
+        {name: WeightSpec(s.shape[1:], s.axes[1:], s.role) for name, s in stacked.items()} if block else by_name(specs)
+    )
 
 
 @dataclasses.dataclass(frozen=True)
@@ -47,7 +48,11 @@ class StoredModel:
         return [None, *range(self.config.num_layers)]
 
     def specs(self, layer: int | None) -> dict[str, WeightSpec]:
-        return part_specs(self.config, layer is not None)
+        return self._specs[layer is not None]
+
+    @functools.cached_property
+    def _specs(self) -> list[dict[str, WeightSpec]]:
+        return [part_specs(self.config, block) for block in (False, True)]
 
     def read_params(self, shardings: Any = None) -> Params:
         """The stacked float32 weights, on one device, or placed by `shardings` a piece at a time."""
@@ -55,11 +60,11 @@ class StoredModel:
             return self.restore(shardings)
         if self.quantization:
             console.warn("these weights were rounded to int8. The float32 original is a better start.")
-        specs = _specs(self.config)
+        specs = build_model(self.config).specs()
         shardings = on_one_device(specs) if shardings is None else shardings
 
         def place(path: Any, spec: WeightSpec, sharding: Any) -> jax.Array:
-            name = _name(path).removeprefix("blocks.")
+            name = jax.tree_util.keystr(path, simple=True, separator=".").removeprefix("blocks.")
 
             def piece(index: Any) -> np.ndarray:
                 if spec.axes[0] != "layers":
@@ -74,18 +79,15 @@ class StoredModel:
     def read_layers(self, dtype: str = "float32") -> Params:
         """The form for inference: on one device, with `blocks` as a list, and in `dtype` unless they are int8."""
 
+        def placed(weight: Weight) -> Any:
+            if not isinstance(weight, Int8):
+                weight = weight.astype(dtype, copy=False)
+            elif jax.default_backend() == "cpu":
+                weight = weight.in_slabs()
+            return jax.block_until_ready(jax.device_put(weight))
+
         def part(layer: int | None) -> Params:
-            tree: Params = {}
-            for name in self.specs(layer):
-                *parents, last = name.split(".")
-                parent = functools.reduce(lambda node, key: node.setdefault(key, {}), parents, tree)
-                weight = self.read(name, layer)
-                if not isinstance(weight, Int8):
-                    weight = weight.astype(dtype, copy=False)
-                elif jax.default_backend() == "cpu":
-                    weight = weight.in_slabs()
-                parent[last] = jax.block_until_ready(jax.device_put(weight))
-            return tree
+            return nested({name: placed(self.read(name, layer)) for name in self.specs(layer)})
 
         return {**part(None), "blocks": [part(layer) for layer in range(self.config.num_layers)]}
 
@@ -106,8 +108,8 @@ class StoredModel:
         weight = self.read(name, layer)
         if not isinstance(weight, Int8):
             return weight
-        rows = np.asarray(int8.rows(weight))
-        return rows.T if self.specs(layer)[name].role == "matrix" else rows
+        spec = self.specs(layer)[name]
+        return np.asarray(int8.matrices(weight, spec.shape) if spec.role == "matrix" else int8.rows(weight))
 
 
 def on_one_device(specs: Params) -> Any:
@@ -125,16 +127,3 @@ def read_from(params: Params, name: str, layer: int | None) -> Weight:
     if isinstance(weight, Int8):
         return weight.whole()
     return weight if layer is None else weight[layer].copy()  # A view would keep the whole stack alive.
-
-
-@functools.cache
-def _specs(config: ModelConfig) -> Params:
-    return build_model(config).specs()
-
-
-def _name(path: Any) -> str:
-    return jax.tree_util.keystr(path, simple=True, separator=".")
-
-
-def _by_name(specs: Params) -> dict[str, WeightSpec]:
-    return {_name(path): spec for path, spec in jax.tree.leaves_with_path(specs)}

@@ -1,15 +1,25 @@
 """What a model is trained to do: predict each next token, unless an extension says otherwise."""
 
 import dataclasses
+import functools
+from collections.abc import Callable
+from typing import Any
 
 import jax
+import jax.numpy as jnp
 
 from gptjax.config import Config, extensions
 from gptjax.data import Batch
-from gptjax.model import Model
+from gptjax.model import Layer, Model, Params
+from gptjax.model.part import Place, fold_in
 from gptjax.ops.cross_entropy import CHUNK_LOGITS, VOCAB_MULTIPLE, Head, chunked_cross_entropy
+from gptjax.ops.mask import Mask
+from gptjax.system.errors import require
+
+OWN = "objective"  # The key of an objective's own weights, beside the model's.
 
 
+@extensions.register("objective", "next_token")
 @dataclasses.dataclass(frozen=True)
 class Objective:
     """An extension overrides `examples`, `loss` or both. Validation takes its examples, with this class's loss."""
@@ -26,6 +36,60 @@ class Objective:
         tuning = CHUNK_LOGITS[self.platform], VOCAB_MULTIPLE[self.platform]
         return chunked_cross_entropy(x_BTD, head, batch.targets_BT, batch.weights_BT, self.config.train.z_loss, *tuning)
 
+    @functools.cached_property
+    def layer(self) -> Layer:
+        """In `loss`: a layer after the last, for weights and figures that are the objective's own."""
+        return _lent(self)[0]
+
+    def frozen(self, model: str, batch: Batch) -> tuple[jax.Array, Head]:
+        """In `loss`: the final activations and the head of a second model, named as for `gptjax.load`."""
+        return _lent(self)[1](model, batch)
+
+
+def _lent(objective: Objective) -> tuple:
+    require(hasattr(objective, "_gptjax_lent"), "Only `loss` can use self.layer and self.frozen, and only in training.")
+    return vars(objective)["_gptjax_lent"]
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Frozen:
+    """A model that an objective runs. It is part of the step's state, so its weights are sharded arguments."""
+
+    model: Model = dataclasses.field(metadata={"static": True})
+    params: Params
+
+    def run(self, batch: Batch) -> tuple[jax.Array, Head]:
+        return self.model.forward(self.params, batch.inputs_BT, segments_BT=batch.segments_BT)[:2]
+
 
 def build_objective(config: Config, model: Model) -> Objective:
-    return (extensions.find("objective", config.train.objective) or Objective)(config, model.execution.platform)
+    objective = extensions.find("objective", config.train)(config, model.execution.platform)
+    require(isinstance(objective, Objective), "It must be a subclass of gptjax.Objective.")
+    return objective
+
+
+def examples(config: Config, model: Model, batch: Batch, keys_B: jax.Array) -> Batch:
+    with extensions.using("objective", config.train):
+        made = build_objective(config, model).examples(batch, keys_B)
+        rows = isinstance(made, Batch) and all(len(x) == len(keys_B) for x in jax.tree.leaves(made))
+        require(rows, "`examples` must return a gptjax.Batch with as many rows as it was given.")
+    return made
+
+
+def loss_layer(
+    config: Config, model: Model, frozen: Callable[[str, Batch], Any], batch: Batch, keys_B: jax.Array
+) -> Layer:
+    """The objective's loss on this batch, as a layer that takes the final activations and the head."""
+
+    def loss(layer: Layer, x_BTD: jax.Array, head: Head) -> jax.Array:
+        with extensions.using("objective", config.train):
+            objective = build_objective(config, model)
+            vars(objective)["_gptjax_lent"] = layer, frozen  # Under a name that no subclass has.
+            total = jnp.asarray(objective.loss(x_BTD, head, batch), jnp.float32)
+            require(total.ndim == 0, f"`loss` must return a sum over the targets, not the shape {total.shape}.")
+        return total
+
+    L, positions_1T = config.model.num_layers, jnp.arange(batch.inputs_BT.shape[1])[None]
+    place = Place(batch.inputs_BT, positions_1T, Mask(batch.segments_BT), fold_in(keys_B, L + 1), L)
+    return Layer(config.model, model.execution, function=loss, place=place)

@@ -1,6 +1,8 @@
 """Update rules and learning-rate schedules."""
 
+import functools
 from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -9,10 +11,12 @@ import optax
 from gptjax.config import Config, OptimizerConfig, extensions
 from gptjax.model import Params
 from gptjax.ops.orthogonalize import orthogonalize
+from gptjax.system.errors import require
 
 DECAYED_ROLES = ("embedding", "position", "matrix", "head")
 
 
+@extensions.register("optimizer", "adamw")
 def adamw(config: Config, specs: Params) -> optax.GradientTransformation:
     # Under muP a matrix's updates shrink with its fan-in, since its entries all push an output the same way.
     matrices = jax.tree.map(lambda spec: spec.role == "matrix", specs)
@@ -23,6 +27,7 @@ def adamw(config: Config, specs: Params) -> optax.GradientTransformation:
     return optax.named_chain(("adam", _adam(config.optimizer)), ("mup", narrowed), ("decay", _decay(config, specs)))
 
 
+@extensions.register("optimizer", "muon")
 def muon(config: Config, specs: Params) -> optax.GradientTransformation:
     """Orthogonalized momentum for each layer's matrices (Jordan et al., 2024), and AdamW for all else."""
     c = config.optimizer
@@ -52,16 +57,24 @@ def _decay(config: Config, specs: Params) -> optax.GradientTransformation:
     return optax.add_decayed_weights(config.optimizer.weight_decay, decayed)
 
 
-OPTIMIZERS = {"adamw": adamw, "muon": muon}
-
-
 def build_optimizer(config: Config, specs: Params) -> optax.GradientTransformation:
     """It gives a direction, which the step scales by the learning rate.
 
     So the schedule reads the run's own step, and no second counter can drift from it.
     """
-    name = config.optimizer.name
-    return (extensions.find("optimizer", name) or OPTIMIZERS[name])(config, specs)
+    blamed = functools.partial(extensions.using, "optimizer", config.optimizer)
+    with blamed() as make:
+        rule = make(config, specs)
+        require(hasattr(rule, "init") and hasattr(rule, "update"), "It must return an Optax transformation.")
+
+    @blamed()
+    def update(gradient: Params, state: Any, params: Any = None) -> tuple:
+        direction, state = rule.update(gradient, state, params)
+        shapes = [jax.tree.map(jnp.shape, tree) for tree in (direction, gradient)]
+        require(shapes[0] == shapes[1], "Its updates must have the shapes of the weights.")
+        return direction, state
+
+    return optax.GradientTransformation(blamed()(rule.init), update)
 
 
 # From 1 to 0, as the share of the steps after the warmup goes from 0 to 1.

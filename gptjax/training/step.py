@@ -6,12 +6,16 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from gptjax.config import Config
+from gptjax.config import Config, extensions
 from gptjax.data import Batch
 from gptjax.model import Model, Params
+from gptjax.model.part import FIGURES, LOSSES
 from gptjax.ops.sharding import batch_shards, constrain, sum_over_replicas
-from gptjax.training.objective import Objective, build_objective
+from gptjax.training.objective import OWN, Frozen, Objective, build_objective, examples, loss_layer
 from gptjax.training.optimizers import learning_rate
+from gptjax.training.trainable import replaced, trained
+
+Metrics = dict[str, jax.Array]
 
 
 class State(NamedTuple):
@@ -19,6 +23,7 @@ class State(NamedTuple):
     seed: jax.Array
     params: Params
     optimizer: Any
+    frozen: dict[str, Frozen] | None = None  # The models that the objective runs. No checkpoint holds them.
 
 
 def seed_key(seed: jax.Array, step: jax.Array | int) -> jax.Array:
@@ -31,49 +36,77 @@ def row_keys(key: jax.Array, rows_B: jax.Array) -> jax.Array:
     return jax.vmap(jax.random.fold_in, (None, 0))(key, rows_B)
 
 
-def loss_and_gradient(
-    model: Model, objective: Objective, passes: int, params: Params, batch: Batch, key: jax.Array
-) -> tuple:
-    """The mean loss of the whole batch and its gradient, summed over `passes` microbatches."""
-    # Dividing by the whole batch's count is what makes microbatches with unequal counts add up.
-    tokens = jnp.maximum(batch.weights_BT.sum(), 1)
+def losses(
+    config: Config, model: Model, params: Params, frozen: Any, batch: Batch, keys_B: jax.Array, whole: tuple
+) -> tuple[jax.Array, Metrics]:
+    """A microbatch's part of what is differentiated, and of each metric. `whole` counts a batch's rows and targets."""
+    side, (rows, targets) = [FIGURES, LOSSES], whole
+    (x_BTD, head, _), blocks = model.forward(
+        params, batch.inputs_BT, segments_BT=batch.segments_BT, keys_B=keys_B, mutable=side
+    )
+    layer = loss_layer(config, model, lambda name, batch: frozen[name].run(batch), batch, keys_B)
+    loss, own = layer.apply({"params": params.get(OWN, {})}, x_BTD, head, mutable=side)
 
-    @jax.value_and_grad
-    def one_pass(params: Params, microbatch: Batch, rows_B: jax.Array) -> jax.Array:
-        inputs_BT, _, _, segments_BT = microbatch
-        x_BTD, head, _ = model.forward(params, inputs_BT, segments_BT=segments_BT, keys_B=row_keys(key, rows_B))
-        return objective.loss(x_BTD, head, microbatch) / tokens
+    # Dividing by the whole batch's count is what makes microbatches with unequal counts add up.
+    metrics, share = {"loss": loss / targets}, batch.weights_BT.sum() / targets
+    total = metrics["loss"]
+    for collection in side:
+        values = {name: value_L * len(keys_B) / rows for name, value_L in blocks.get(collection, {}).items()}
+        for name, value in own.get(collection, {}).items():
+            if any(name in names for names in blocks.values()):
+                raise extensions.Blamed(f"train.objective={config.train.objective} and a layer both log {name!r}.")
+            values[name] = jnp.where(share > 0, value * share, 0)
+        if collection == LOSSES:
+            values = {name: value.sum() for name, value in values.items()}
+            total = sum(values.values(), total)
+        metrics |= values
+    return total, metrics
+
+
+def metrics_and_gradient(
+    config: Config, model: Model, passes: int, params: Params, batch: Batch, key: jax.Array, frozen: Any = None
+) -> tuple[Metrics, Params]:
+    """Of the whole batch, summed over `passes` microbatches. The gradient has only the weights that train."""
+    whole = len(batch.inputs_BT), jnp.maximum(batch.weights_BT.sum(), 1)
+    # An extension may look across rows, as a balancing loss does, so it gets the same microbatches on any mesh.
+    rows_apart = not (extensions.chosen("model", config.model) or extensions.chosen("train", config.train))
+
+    def one_pass(params: Params, frozen: Any, microbatch: Batch, rows_B: jax.Array) -> tuple[Params, Metrics]:
+        def of(part: Params) -> tuple:
+            return losses(config, model, replaced(params, part), frozen, microbatch, row_keys(key, rows_B), whole)
+
+        return jax.grad(of, has_aux=True)(trained(config, params))
 
     def split(x: jax.Array) -> jax.Array:
-        """Each pass takes rows from every device's own share, so no row moves."""
-        x = x.reshape(batch_shards(), passes, -1, *x.shape[1:]).swapaxes(0, 1).reshape(passes, -1, *x.shape[1:])
+        """Where rows are apart, each pass takes some from every device's own share, so that none moves."""
+        shares, x = (batch_shards(), x) if rows_apart else (1, constrain(x, *[None] * x.ndim))
+        x = x.reshape(shares, passes, -1, *x.shape[1:]).swapaxes(0, 1).reshape(passes, -1, *x.shape[1:])
         return constrain(x, None, "batch", *[None] * (x.ndim - 2))
 
-    def all_passes(params: Params, rows: tuple) -> tuple:
-        def add_pass(total: tuple, rows: tuple) -> tuple:
-            return jax.tree.map(jnp.add, total, one_pass(params, *rows)), None
+    def all_passes(weights: tuple, rows: tuple) -> tuple:
+        def add_pass(total: Params, rows: tuple) -> tuple:
+            gradient, metrics = one_pass(*weights, *rows)
+            return jax.tree.map(jnp.add, total, gradient), metrics
 
         if passes == 1:
-            return one_pass(params, *rows)
-        zeros = jnp.zeros(()), jax.tree.map(jnp.zeros_like, params)
-        return jax.lax.scan(add_pass, zeros, jax.tree.map(split, rows))[0]
+            return one_pass(*weights, *rows)[::-1]
+        zeros = jax.tree.map(jnp.zeros_like, trained(config, weights[0]))
+        metrics_P: Metrics
+        gradient, metrics_P = jax.lax.scan(add_pass, zeros, jax.tree.map(split, rows))
+        return jax.tree.map(lambda value_P: value_P.sum(axis=0), metrics_P), gradient
 
-    return sum_over_replicas(all_passes, params, (batch, jnp.arange(len(batch.inputs_BT))))
+    inputs = (params, frozen), (batch, jnp.arange(len(batch.inputs_BT)))
+    return sum_over_replicas(all_passes, *inputs) if rows_apart else all_passes(*inputs)
 
 
 def train_step(
-    config: Config,
-    model: Model,
-    optimizer: optax.GradientTransformation,
-    passes: int,
-    state: State,
-    batch: Batch,
-) -> tuple[State, dict[str, jax.Array]]:
-    step, objective = state.step + 1, build_objective(config, model)
+    config: Config, model: Model, optimizer: optax.GradientTransformation, passes: int, state: State, batch: Batch
+) -> tuple[State, Metrics]:
+    step = state.step + 1
     key, rows = seed_key(state.seed, step), len(batch.inputs_BT)
-    batch = objective.examples(batch, row_keys(key, rows + jnp.arange(rows)))  # Dropout has the keys below these.
+    batch = examples(config, model, batch, row_keys(key, rows + jnp.arange(rows)))  # Dropout has the keys below these.
     with model.execution.precision_scope():
-        loss, gradient = loss_and_gradient(model, objective, passes, state.params, batch, key)
+        metrics, gradient = metrics_and_gradient(config, model, passes, state.params, batch, key, state.frozen)
 
     norm = optax.tree.norm(gradient)
     rate = learning_rate(config.optimizer, config.train.steps, step)
@@ -86,17 +119,18 @@ def train_step(
         return optax.tree.add_scale(params, -rate, direction), moments
 
     # A batch with every target masked teaches nothing, so momentum and decay must not act on it either.
-    params, moments = jax.lax.cond(batch.weights_BT.any(), update, lambda *same: same, state.params, state.optimizer)
-    return State(step, state.seed, params, moments), {"loss": loss, "learning_rate": rate, "grad_norm": norm}
+    before = trained(config, state.params), state.optimizer
+    params, moments = jax.lax.cond(batch.weights_BT.any(), update, lambda *same: same, *before)
+    state = state._replace(step=step, params=replaced(state.params, params), optimizer=moments)
+    return state, metrics | {"learning_rate": rate, "grad_norm": norm}
 
 
 def evaluation_sums(
     config: Config, model: Model, params: Params, batch: Batch, first_row: jax.Array, token_bytes_V: jax.Array
 ) -> jax.Array:
     """The nats, tokens and bytes of the objective's targets. The examples are the same for every step and seed."""
-    objective = build_objective(config, model)
-    batch = objective.examples(batch, row_keys(jax.random.key(0), first_row + jnp.arange(len(batch.inputs_BT))))
+    batch = examples(config, model, batch, row_keys(jax.random.key(0), first_row + jnp.arange(len(batch.inputs_BT))))
     with model.execution.precision_scope():
         x_BTD, head, _ = model.forward(params, batch.inputs_BT, segments_BT=batch.segments_BT)
-        nats = Objective.loss(objective, x_BTD, head, batch)
+        nats = Objective.loss(build_objective(config, model), x_BTD, head, batch)
     return jnp.stack([nats, batch.weights_BT.sum(), jnp.sum(token_bytes_V[batch.targets_BT] * batch.weights_BT)])

@@ -2,30 +2,25 @@
 
 import hashlib
 import json
-import re
-from pathlib import Path
 
 import numpy as np
 import pytest
+from extended import built_in_entries, manual_code
 from runs import metrics
 
 import gptjax
 from gptjax.config import extensions
 
-MANUAL = Path(__file__).parents[2] / "docs/extending.md"
-CHOSEN = {"model.attention": "window", "model.mlp": "leaky", "optimizer.name": "lion", "train.objective": "late"}
-CHOSEN |= {"model.window": 3}
+CHOSEN = {"model.block": "parallel", "model.attention": "gated", "model.mlp": "leaky"}
+CHOSEN |= {"optimizer.name": "lion", "train.objective": "late", "model.sliding_window": 3, "model.taps": 2}
 
 
 @pytest.fixture(scope="module")
 def mine(tmp_path_factory):
     path = tmp_path_factory.mktemp("extension") / "mine.py"
-    path.write_text(re.search(r"```python\n(.*?)```", MANUAL.read_text(), re.DOTALL)[1])
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(extensions, "_ENTRIES", {})
-        patch.setattr(extensions, "IMPORTED", [])
-        extensions.import_file(path)
-        yield path
+    path.write_text(manual_code()[0])
+    extensions.import_file(path)
+    return path
 
 
 @pytest.fixture(scope="module")
@@ -46,11 +41,11 @@ def test_a_run_learns_resumes_and_records_the_file(mine, extended, train, tmp_pa
         train(tmp_path, optimizer__lion_beta=0.5, **CHOSEN)
 
 
-def test_two_layers_with_a_window_of_three_see_five_tokens(extended):
+def test_two_layers_with_two_taps_and_a_window_of_three_see_seven_tokens(extended):
     tokens = np.tile(np.arange(1, 13), (2, 1))
     tokens[1, 2] = 0
     before, after = np.asarray(gptjax.load(extended).logits(tokens))
-    assert np.flatnonzero(np.abs(before - after).max(axis=-1)).tolist() == [2, 3, 4, 5, 6]
+    assert np.flatnonzero(np.abs(before - after).max(axis=-1)).tolist() == [2, 3, 4, 5, 6, 7, 8]
 
 
 @pytest.mark.one_version
@@ -67,12 +62,12 @@ def test_an_extensions_key_can_be_swept(extended, run_file, tmp_path):
 
 
 def test_loading_without_the_import_is_refused_by_name(extended, monkeypatch):
-    monkeypatch.setattr(extensions, "_ENTRIES", {})
-    with pytest.raises(gptjax.Error, match=r"'(window|leaky)'.*--import=FILE"):
+    monkeypatch.setattr(extensions, "_ENTRIES", built_in_entries())
+    with pytest.raises(gptjax.Error, match=r"'(parallel|gated|leaky)'.*--import=FILE"):
         gptjax.load(extended)
 
 
 def test_transformers_gets_no_model_that_it_would_run_wrongly(extended, tmp_path):
-    with pytest.raises(gptjax.Error, match=r"window|leaky"):
+    with pytest.raises(gptjax.Error, match=r"block=parallel"):
         gptjax.load(extended).export(tmp_path / "out", format="hf")
     assert not (tmp_path / "out").exists()

@@ -8,7 +8,7 @@ import pytest
 from small_models import stored_model
 
 import gptjax
-from gptjax.config import Config, build, extensions, resolve
+from gptjax.config import Config, build, resolve
 from gptjax.data.tokenizers.kinds import WordTokenizer
 from gptjax.inference import LanguageModel
 from gptjax.ops.cross_entropy import Head
@@ -18,10 +18,7 @@ V, T = 100, 40
 
 @pytest.fixture(scope="module")
 def extension():
-    """Registered for these tests alone."""
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(extensions, "_ENTRIES", {})
-        yield importlib.reload(importlib.import_module("experiments.masked_words.extension"))
+    return importlib.reload(importlib.import_module("experiments.masked_words.extension"))
 
 
 def examples(extension, rows, **overrides):

@@ -21,7 +21,6 @@ from small_models import (
 from test_pretrained import GPT2, LOSSES, require_hub, wikitext_loss
 
 import gptjax
-from gptjax.config import extensions
 from gptjax.inference import LanguageModel, scoring
 from gptjax.main import main
 from gptjax.model import Cache, Execution
@@ -118,8 +117,7 @@ def test_a_type_is_named_or_given_and_others_are_refused_before_loading(folder):
 
 
 @pytest.mark.slow
-def test_extensions_get_bfloat16_arrays(monkeypatch):
-    monkeypatch.setattr(extensions, "_ENTRIES", {})
+def test_extensions_get_bfloat16_arrays():
     seen = set()
 
     @gptjax.register("attention", "near")

@@ -11,8 +11,9 @@ from small_models import CLASSIC, CONTEXT, LLAMA, log_softmax, random_text, smal
 
 from gptjax.inference.decoding import LONGEST_BURST, Decoder
 from gptjax.inference.sampling import Sampler
-from gptjax.model import Cache, Execution, build_model, cache
-from gptjax.ops import int8, one_row
+from gptjax.model import Cache, Execution, build_model
+from gptjax.ops import cache, int8, one_row
+from gptjax.ops.mask import Mask
 
 ONE_LAYER = dataclasses.replace(LLAMA, num_layers=1)
 FILTERED = Sampler.create(0.9, 12, 0.95, seed=3)
@@ -20,21 +21,27 @@ FILTERED = Sampler.create(0.9, 12, 0.95, seed=3)
 
 def for_gpu(lm):
     twin = copy.copy(lm)
-    twin.model = twin.causal_model = build_model(lm.config, Execution(lm.dtype, platform="gpu"))
+    twin.model = twin.causal_model = twin._decoding_model = build_model(lm.config, Execution(lm.dtype, platform="gpu"))
     return twin
 
 
-@pytest.mark.parametrize(("queries", "most_scores"), [(1, 2**26), (5, 40 * 200), (5, 1)])
-def test_attention_over_all_slots_equals_that_over_the_used_ones(queries, most_scores, monkeypatch):
+@pytest.mark.parametrize(
+    ("queries", "most_scores", "window"),
+    [(1, 2**26, None), (5, 40 * 200, None), (5, 1, None), (1, 2**26, 64), (5, 1, 61), (5, 2**26, 1)],
+)
+def test_attention_over_all_slots_equals_that_over_the_used_ones(queries, most_scores, window, monkeypatch):
     """In 1, 2 and 6 blocks. The slots past a row's position hold what an earlier text left there."""
     monkeypatch.setattr(cache, "MOST_SCORES", most_scores)
     random = np.random.default_rng(0)
     q, (k, v) = np.float32(random.normal(size=(2, queries, 4, 8))), np.float32(random.normal(size=(2, 2, 2, 384, 8)))
     positions = np.int32([[0], [200]]) + np.arange(queries, dtype=np.int32)
-    found = jax.jit(lambda *inputs: cache.attend_to_all(*inputs))(q, Cache(k, v), positions)
-    np.testing.assert_allclose(found, jax.jit(cache.attend_to_used)(q, Cache(k, v), positions), atol=1e-5)
+    found = jax.jit(lambda *inputs: cache.attend_to_all(*inputs))(q, Cache(k, v), positions, Mask(window=window))
+    np.testing.assert_allclose(
+        found, jax.jit(cache.attend_to_used)(q, Cache(k, v), positions, Mask(window=window)), atol=1e-5
+    )
     scores = np.einsum("bthe,bhse->bths", q, k.repeat(2, axis=1)) / 8**0.5
-    weights = np.exp(log_softmax(np.where(np.arange(384) <= positions[..., None, None], scores, -np.inf)))
+    behind = positions[..., None, None] - np.arange(384)
+    weights = np.exp(log_softmax(np.where((behind >= 0) & (behind < (window or 384)), scores, -np.inf)))
     np.testing.assert_allclose(found, np.einsum("bths,bhse->bthe", weights, v.repeat(2, axis=1)), atol=1e-5)
 
 

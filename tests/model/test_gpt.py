@@ -7,7 +7,8 @@ import pytest
 
 from gptjax.config import ModelConfig
 from gptjax.model import GPT, Execution
-from gptjax.model.layers import dropout, rotate
+from gptjax.model.gpt import rotate
+from gptjax.model.part import dropout
 
 CLASSIC = ModelConfig(num_layers=2, d_model=16, num_heads=4, context_length=12, vocab_size=11, init_std=0.3)
 MODERN = dataclasses.replace(CLASSIC, norm="rmsnorm", positions="rope", mlp="swiglu", num_kv_heads=2, qk_norm=True)

@@ -4,8 +4,9 @@ import jax
 import numpy as np
 import pytest
 
-from gptjax.ops import int8, one_row
+from gptjax.ops import int8
 from gptjax.ops.linear import embed, project
+from gptjax.system.xla_options import CPU_INFERENCE
 
 pytestmark = pytest.mark.optimized
 RNG = np.random.default_rng(0)
@@ -25,7 +26,7 @@ def test_every_form_of_the_product(rows, w):
     expected = x @ by_definition(w).T
     for product in (int8.plain_product, int8.product):
         for laid_out in (w, w.in_slabs()):
-            y = jax.jit(product, compiler_options=one_row.CPU_OPTIONS)(x, laid_out)
+            y = jax.jit(product, compiler_options=CPU_INFERENCE["one row"])(x, laid_out)
             assert (np.abs(y - expected) <= 3e-4 * np.abs(expected).max(axis=-1, keepdims=True)).all()
 
 

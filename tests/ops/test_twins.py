@@ -15,6 +15,7 @@ from gptjax.ops.attention import blocked_attention, choose_kernel, plain_attenti
 from gptjax.ops.barriers import recomputed
 from gptjax.ops.cross_entropy import Head, chunked_cross_entropy, logsumexp_in_one_pass, plain_cross_entropy
 from gptjax.ops.linear import add_bias, embed, embed_by_product, project
+from gptjax.ops.mask import Mask
 from gptjax.ops.norm import normalize
 from gptjax.ops.orthogonalize import orthogonalize, plain_orthogonalize
 
@@ -40,29 +41,33 @@ def segments(length):
     return np.stack([np.arange(length) // 7, np.arange(length) // (length - 3)]).astype(np.int32)
 
 
-def test_plain_attention_is_the_formula():
+@pytest.mark.parametrize("window", [None, 1, 3])
+def test_plain_attention_is_the_formula(window):
     q, k, v = normal((2, 9, 4, 8), (2, 9, 2, 8), (2, 9, 2, 8))
     expected = np.zeros_like(q)
     for b, t, h in np.ndindex(2, 9, 4):
-        seen = [s for s in range(t + 1) if segments(9)[b, s] == segments(9)[b, t]]
+        seen = [s for s in range(t + 1) if segments(9)[b, s] == segments(9)[b, t]][-(window or 9) :]
         weights = np.exp(k[b, seen, h // 2] @ q[b, t, h] / np.sqrt(8))
         expected[b, t, h] = weights @ v[b, seen, h // 2] / weights.sum()
-    np.testing.assert_allclose(plain_attention(q, k, v, segments(9)), expected, atol=1e-5)
+    np.testing.assert_allclose(plain_attention(q, k, v, Mask(segments(9), window)), expected, atol=1e-5)
 
 
 @pytest.mark.parametrize(
-    ("kernel", "length", "kv_heads", "masked"),
+    ("kernel", "length", "kv_heads", "masked", "window"),
     [
-        (blocked_attention, 1, 4, False),
-        (functools.partial(blocked_attention, block=16), 37, 4, False),
-        (functools.partial(blocked_attention, block=16), 32, 2, True),
-        (functools.partial(splash_attention, block=128, interpret=True), 256, 4, False),
-        (functools.partial(splash_attention, interpret=True), 640, 2, True),  # One block, in tiles of 128.
+        (blocked_attention, 1, 4, False, None),
+        (functools.partial(blocked_attention, block=16), 37, 4, False, None),
+        (functools.partial(blocked_attention, block=16), 32, 2, True, None),
+        (functools.partial(blocked_attention, block=8), 37, 2, True, 10),
+        (functools.partial(blocked_attention, block=8), 24, 4, False, 1),
+        (functools.partial(splash_attention, block=128, interpret=True), 256, 4, False, None),
+        (functools.partial(splash_attention, block=128, interpret=True), 384, 4, False, 100),
+        (functools.partial(splash_attention, interpret=True), 640, 2, True, None),  # One block, in tiles of 128.
     ],
 )
-def test_attention(kernel, length, kv_heads, masked):
+def test_attention(kernel, length, kv_heads, masked, window):
     inputs = normal((2, length, 4, 64), *[(2, length, kv_heads, 64)] * 2)
-    options = {"segments_BT": segments(length) if masked else None}
+    options = {"mask": Mask(segments(length) if masked else None, window)}
     assert_twins(functools.partial(kernel, **options), functools.partial(plain_attention, **options), *inputs)
 
 

@@ -10,6 +10,7 @@ import pytest
 
 import gptjax
 from gptjax.ops import accelerators, attention, sharding
+from gptjax.ops.mask import Mask
 from gptjax.run.mesh import make_mesh
 from gptjax.training.step import train_step
 
@@ -47,7 +48,7 @@ def kernel_gradient():
     """Of each row's `w * ROWS**2`. Cotangents that crossed between replicas would pair one's rows with another's."""
 
     def gradient(w, x):
-        return jax.grad(lambda w: accelerators._per_device(lambda q, k, *_: q * k, x * w, x, x, None).sum())(w)
+        return jax.grad(lambda w: accelerators._per_device(lambda q, k, *_: q * k, x * w, x, x, Mask()).sum())(w)
 
     with jax.set_mesh(make_mesh((4, 2, 1), jax.devices())):
         return jax.jit(functools.partial(sharding.sum_over_replicas, gradient))(1.0, ROWS).item()

@@ -11,7 +11,7 @@ from gptjax.system import hosts, runtime
 
 def shape(devices, parameters=10**8, **overrides):
     config = gptjax.load_config("125m", {key.replace("__", "."): value for key, value in overrides.items()})
-    return mesh_shape(build(Config, config), devices, parameters)
+    return mesh_shape(build(Config, config), devices, 16 * parameters)
 
 
 def test_defaults_split_the_weights_only_when_they_are_large():

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import gptjax
-from gptjax.training.step import loss_and_gradient
+from gptjax.training.step import metrics_and_gradient
 
 pytestmark = [pytest.mark.slow, pytest.mark.optimized]
 LAYERS, WIDTH, VOCAB, LENGTH, STEPS, WARMUP, RATE = 3, 48, 101, 40, 20, 5, 3e-3
@@ -64,9 +64,7 @@ def test_twenty_steps(tied):
         if step == 1:
             x, head, _ = trainer.model.forward(state.params, batch.inputs_BT)
             np.testing.assert_allclose(head.logits(x), their_logits.detach(), atol=1e-4)
-            _, gradient = loss_and_gradient(
-                trainer.model, gptjax.Objective(trainer.config), 2, state.params, batch, jax.random.key(0)
-            )
+            _, gradient = metrics_and_gradient(trainer.config, trainer.model, 2, state.params, batch, jax.random.key(0))
             for name, value in in_their_names(gradient).items():
                 np.testing.assert_allclose(value, weights[name].grad, rtol=1e-4, atol=1e-6, err_msg=name)
 

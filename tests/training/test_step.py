@@ -5,7 +5,7 @@ import pytest
 import gptjax
 from gptjax.config import OptimizerConfig
 from gptjax.training.optimizers import learning_rate
-from gptjax.training.step import loss_and_gradient
+from gptjax.training.step import metrics_and_gradient
 
 
 def trainer_for(**overrides):
@@ -37,8 +37,8 @@ def plain():
 
 
 def gradient(trainer, params):
-    run = jax.jit(loss_and_gradient, static_argnums=(0, 1, 2))
-    return run(trainer.model, gptjax.Objective(trainer.config), trainer.passes, params, UNEQUAL, jax.random.key(1))
+    run = jax.jit(metrics_and_gradient, static_argnums=(0, 1, 2))
+    return run(trainer.config, trainer.model, trainer.passes, params, UNEQUAL, jax.random.key(1))
 
 
 @pytest.mark.parametrize(
@@ -107,9 +107,8 @@ def test_remat_of_all_but_matmuls_takes_attentions_values_once():
 def test_bfloat16_keeps_softmax_norms_loss_and_state_in_float32(plain):
     trainer = trainer_for(train__dtype="bfloat16")
     state = trainer.initial_state()
-    objective = gptjax.Objective(trainer.config)
-    traced = jax.make_jaxpr(loss_and_gradient, (0, 1, 2))(
-        trainer.model, objective, 1, state.params, UNEQUAL, jax.random.key(0)
+    traced = jax.make_jaxpr(metrics_and_gradient, (0, 1, 2))(
+        trainer.config, trainer.model, 1, state.params, UNEQUAL, jax.random.key(0)
     )
     types = {}
     for equation in operations(traced.jaxpr):

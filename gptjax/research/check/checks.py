@@ -20,6 +20,7 @@ from gptjax.data import Batch
 from gptjax.model import Execution
 from gptjax.ops.attention import KERNELS, choose_kernel, plain_attention
 from gptjax.ops.cross_entropy import Head, chunked_cross_entropy, plain_cross_entropy
+from gptjax.ops.mask import Mask
 from gptjax.research.check.tuning import random_batch, tune
 from gptjax.run.start import run
 from gptjax.run.trainer import Trainer
@@ -107,10 +108,11 @@ def _true_float32() -> tuple[bool, str]:
 def _attention(dtype: str) -> tuple[bool, str]:
     T, E = 512 if jax.default_backend() == "cpu" else 1024, 64
     kernels, errors = set(), []
-    for kv_heads, segments in ((4, None), (2, jnp.tile(jnp.arange(T) // 200, (2, 1)))):
-        kernel, _ = choose_kernel("auto", jax.local_devices()[0], dtype, T, E, segments is not None)
+    documents = Mask(jnp.tile(jnp.arange(T) // 200, (2, 1)))
+    for kv_heads, mask in ((4, Mask()), (2, documents), (4, Mask(window=150)), (2, replace(documents, window=150))):
+        kernel, _ = choose_kernel("auto", jax.local_devices()[0], dtype, T, E, mask.segments_BT is not None)
         inputs = tuple(_normal(seed, (2, T, heads, E), dtype) for seed, heads in enumerate((4, kv_heads, kv_heads)))
-        fast, plain = (functools.partial(form, segments_BT=segments) for form in (KERNELS[kernel], plain_attention))
+        fast, plain = (functools.partial(form, mask=mask) for form in (KERNELS[kernel], plain_attention))
         kernels.add(kernel)
         errors.append(_against_twin(fast, plain, inputs, dtype))
     error = float(np.max(errors))

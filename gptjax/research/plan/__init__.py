@@ -1,5 +1,5 @@
 """What a run will cost."""
 
-from gptjax.research.plan.costs import Plan
+from gptjax.research.plan.plan import Plan
 
 __all__ = ["Plan"]

@@ -6,11 +6,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from gptjax.config import Config
+from gptjax.config.model import layer_windows
 from gptjax.model import Execution, Params, count_parameters
-from gptjax.model.flops import matrix_parameters
-from gptjax.ops.attention import BLOCK_ROWS
+from gptjax.ops.attention import blocked_scores
 from gptjax.ops.orthogonalize import ROUNDS
+from gptjax.run.blueprint import Blueprint
 
 # What each thing costs a CPU, in the FLOPs that `matmul_rate` gets through in the same time. These are fitted to
 # steps on one machine; experiments/benchmarks/predicted_time.py shows how they do on another.
@@ -29,16 +29,19 @@ def matmul_rate(dtype: str = "float32", precision: str = "full") -> float:
     return 2 * n**3 / min(seconds)
 
 
-def cpu_work(config: Config, specs: Params, remat: str) -> dict[str, float]:
+def cpu_work(blueprint: Blueprint, remat: str) -> dict[str, float]:
     """The amounts in a step of each thing that a CPU spends time on."""
+    config = blueprint.config
     c, T, tokens = config.model, config.sequence_length, config.tokens_per_step
-    seen = (T + min(config.train.attention_block or BLOCK_ROWS, T)) / 2 * (c.architecture == "gpt")
+    scored = sum(blocked_scores(T, window, config.train.attention_block) for window in layer_windows(c))
+    scores = blueprint.model.attentions() * c.num_heads * scored
     again = 4 / 3 if remat == "full" else 1
+    muon = (config.optimizer.name == "muon") * _muon_flops(blueprint.trained)
     return {
-        "dense": 6 * matrix_parameters(specs) * tokens * again + (config.optimizer.name == "muon") * _muon_flops(specs),
-        "attention": 12 * c.num_layers * c.num_heads * c.head_width * seen * tokens * again,
-        "activations": (c.num_layers * (4 * c.d_model + c.mlp_width + c.num_heads * seen) + c.vocabulary) * tokens,
-        "parameters": count_parameters(specs),
+        "dense": blueprint.product_flops * tokens * again + muon,
+        "attention": (12 if blueprint.goes_back_through_blocks else 4) * c.head_width * scores * tokens * again,
+        "activations": (c.num_layers * (4 * c.d_model + c.mlp_width) + scores + c.vocabulary) * tokens,
+        "parameters": count_parameters(blueprint.trained),
         "layers": c.num_layers,
     }
 
@@ -49,6 +52,6 @@ def _muon_flops(specs: Params) -> float:
     return sum(ROUNDS * size * short * (4 + 2 * short / long) for size, short, long in matrices)
 
 
-def cpu_step_work(config: Config, specs: Params, remat: str) -> float:
+def cpu_step_work(blueprint: Blueprint, remat: str) -> float:
     """Over the `matmul_rate`, this gives a step's seconds."""
-    return sum(_CPU_COSTS[name] * amount for name, amount in cpu_work(config, specs, remat).items())
+    return sum(_CPU_COSTS[name] * amount for name, amount in cpu_work(blueprint, remat).items())

@@ -1,7 +1,6 @@
 """What a config will cost: parameters, bytes, FLOPs, time and memory, with no weight allocated."""
 
 import contextlib
-import dataclasses
 import math
 from dataclasses import replace
 from types import SimpleNamespace
@@ -10,13 +9,14 @@ from typing import Any
 import jax
 
 from gptjax import data
-from gptjax.config import Config, MeshConfig
+from gptjax.config import Config, MeshConfig, extensions
 from gptjax.data.preparation.size import training_tokens
-from gptjax.model import Cache, Params, WeightSpec, build_model, count_parameters
-from gptjax.model.flops import flops_per_token
+from gptjax.model import Params, WeightSpec, build_model, count_parameters
 from gptjax.model.weights import head_spec
 from gptjax.ops import sharding
 from gptjax.research.plan import compute, counts
+from gptjax.research.plan.plan import OPTIMAL_TOKENS_A_PARAMETER, Plan
+from gptjax.run.blueprint import Blueprint
 from gptjax.run.layout import Devices, Layouts
 from gptjax.run.memory import compiled_memory
 from gptjax.storage.export.native import part_file
@@ -26,65 +26,12 @@ from gptjax.system.errors import require
 from gptjax.system.gpu_compiler import gpu_devices
 from gptjax.system.hardware import CHIPS, chip_of, parse_hardware, tpu_devices
 
-OPTIMAL_TOKENS_A_PARAMETER = 20  # Hoffmann et al., 2022
 ASSUMED_MFU = 0.4
 # The shares of peak FLOP/s that others report. gptjax's own is unmeasured.
 REPORTED_MFU = {
     "tpu": ((0.15, 0.52), "JAX ports of GPT-2 reach on v6e, from untuned to the best"),
     "gpu": ((0.30, 0.40), "compiled PyTorch and llm.c reach with GPT-2 on an H100"),
 }
-
-
-@dataclasses.dataclass(frozen=True, repr=False)
-class Plan:
-    """It prints as tables. docs/planning.md explains each field."""
-
-    parameters: int
-    tied_parameters: int | None
-    untied_parameters: int
-    vocab_size: int
-    breakdown: dict[str, int]
-    weights: list[dict[str, Any]]
-    weight_bytes: dict[str, int]
-    export_files: dict[str, dict[str, int]]
-
-    flops_per_token: int
-    tokens: int
-    flops: float
-    optimal_tokens: int
-    epochs: float | None
-    epochs_exact: bool
-
-    hardware: str
-    devices: int
-    dtype: str
-    peak_flops: float
-    peak_measured: bool
-    mfu: float
-    seconds: float
-    bfloat16_seconds: float | None
-    cost: float | None
-
-    mesh: dict[str, int]
-    microbatch_size: int
-    remat: str
-    memory: dict[str, int]
-    memory_per_device: int
-    memory_limit: int | None
-    decoding_cache_bytes: int
-    fits: bool
-    advice: str | None
-    proposal: dict[str, Any]
-    compiled: dict[str, Any] | None
-
-    mfu_range: tuple[float, float] | None = None
-    mfu_source: str | None = None
-    seconds_range: tuple[float, float] | None = None
-
-    def __repr__(self) -> str:
-        from gptjax.research.plan.text import describe
-
-        return describe(self)
 
 
 def make_plan(
@@ -109,8 +56,10 @@ def make_plan(
 
     config = replace(config, model=replace(config.model, vocab_size=vocab_size(config)))
     model, train = config.model, config.train
-    specs = build_model(model).specs()
-    layouts = Layouts(config, specs, devices)
+    for note in extensions.notes(config):
+        console.note(note)
+    blueprint = Blueprint(config)
+    specs, layouts = blueprint.model.specs(), Layouts(blueprint, devices)
     layout, fits = layouts.chosen, layouts.fits(layouts.chosen)
     better = None if fits else layouts.cheapest_fit()
     compiled = None
@@ -120,14 +69,14 @@ def make_plan(
         compiled["overrides"] = layouts.changes(better) if better and hopeless else {}
         fits = compiled["fits"] and not hopeless
 
-    tokens, per_token = train.steps * config.tokens_per_step, flops_per_token(model, specs, config.sequence_length)
+    tokens, per_token = train.steps * config.tokens_per_step, blueprint.flops_per_token
     on_cpu = devices.example.platform == "cpu"
     if chip:
         peak = chip.peak(train.dtype, train.precision) * devices.count
     else:  # A host's CPU devices share its cores.
         peak = compute.matmul_rate(train.dtype, train.precision) * (1 if on_cpu else devices.count)
     if mfu is None and on_cpu:
-        mfu = per_token * config.tokens_per_step / compute.cpu_step_work(config, specs, (better or layout).remat)
+        mfu = per_token * config.tokens_per_step / compute.cpu_step_work(blueprint, (better or layout).remat)
     at_peak = per_token * tokens / peak
     seconds = at_peak / (mfu or ASSUMED_MFU)
     shares, source = (None, None) if mfu else REPORTED_MFU.get(devices.example.platform, (None, None))
@@ -135,10 +84,10 @@ def make_plan(
     size, parameters, parts = training_tokens(config.data), count_parameters(specs), _parts(specs)
     table = head_spec(specs).size
     untied = parameters + table * model.tie_embeddings
-    cache = jax.eval_shape(lambda: Cache.empty(model, 1, model.context_length))
+    cache = jax.eval_shape(lambda: build_model(model).empty_caches(1, model.context_length))
     return Plan(
         parameters=parameters,
-        tied_parameters=untied - table if model.architecture == "gpt" else None,
+        tied_parameters=untied - table if head_spec(specs).axes == specs["token_embedding"].axes else None,
         untied_parameters=untied,
         vocab_size=model.vocabulary,
         breakdown={name: count_parameters(part) for name, part in parts.items()},
@@ -171,6 +120,9 @@ def make_plan(
         advice=None if fits else layouts.advice(),
         proposal=layouts.changes(better) if better and not fits else {},
         compiled=compiled,
+        trainable_parameters=count_parameters(blueprint.trained),
+        objective_parameters=count_parameters(blueprint.specs) - parameters,
+        frozen_model_parameters=sum(map(count_parameters, blueprint.frozen_specs)),
         mfu_range=shares,
         mfu_source=source,
         seconds_range=shares and (at_peak / shares[1], at_peak / shares[0]),
@@ -196,14 +148,15 @@ def vocab_size(config: Config) -> int:
 def _parts(specs: Params) -> Params:
     """In the order in which a token meets them."""
     order = ["token_embedding", "position_embedding", "attention_norm", "attention", "mlp_norm", "mlp", "hidden"]
-    parts = {**specs["blocks"], **{name: part for name, part in specs.items() if name != "blocks"}}
+    rest = {name: part for name, part in specs.items() if name != "blocks"}
+    parts = {f"blocks.{name}" if name in rest else name: part for name, part in specs["blocks"].items()} | rest
     return dict(sorted(parts.items(), key=lambda item: [*order, item[0]].index(item[0])))
 
 
 def _weights(part: str, specs: Params | WeightSpec) -> list[dict[str, Any]]:
     rows = []
     for path, spec in jax.tree.leaves_with_path({part: specs}):
-        layers, *shape = spec.shape if spec.axes[0] == "layers" else (None, *spec.shape)
+        layers, *shape = spec.shape if spec.axes[:1] == ("layers",) else (None, *spec.shape)
         name = jax.tree_util.keystr(path, simple=True, separator=".")
         rows.append({"name": name, "shape": shape, "layers": layers, "parameters": spec.size})
     return rows
@@ -214,7 +167,11 @@ def _bytes(specs: Params, kind: str) -> int:
         if kind != "int8" or spec.role not in QUANTIZERS:
             return spec.size * (2 if kind == "bfloat16" else 4)
         # A float32 scale for each output; a table also has a scale and a centre for each column.
-        scales = spec.size // spec.shape[-2] if spec.role == "matrix" else spec.shape[0] + 2 * spec.shape[1]
+        scales = (
+            spec.size // spec.shape[-2]
+            if spec.role == "matrix"
+            else (spec.shape[-2] + 2 * spec.shape[-1]) * math.prod(spec.shape[:-2])
+        )
         return spec.size + 4 * scales
 
     return sum(map(of, jax.tree.leaves(specs)))

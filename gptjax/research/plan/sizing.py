@@ -7,7 +7,8 @@ from typing import Any
 
 from gptjax.config import Config, ModelConfig
 from gptjax.model import build_model, count_parameters
-from gptjax.research.plan.costs import OPTIMAL_TOKENS_A_PARAMETER, vocab_size
+from gptjax.research.plan.costs import vocab_size
+from gptjax.research.plan.plan import OPTIMAL_TOKENS_A_PARAMETER
 from gptjax.system.console import quantity
 from gptjax.system.errors import Error, require
 

@@ -28,7 +28,7 @@ def write_native(model: StoredModel, folder: Path) -> None:
             weight = model.read(name, layer)
             fields = weight._asdict() if isinstance(weight, Int8) else {}
             tensors |= {f"{name}.{key}": x for key, x in fields.items() if x is not None} or {name: weight}
-        save_file({name: np.ascontiguousarray(x) for name, x in tensors.items()}, folder / part_file(layer))
+        save_file({name: np.asarray(x, order="C") for name, x in tensors.items()}, folder / part_file(layer))
     settings = {
         "format": FORMAT,
         "model": as_dict(model.config),
@@ -58,7 +58,7 @@ def open_native(folder: ModelFolder) -> StoredModel:
     def shapes(name: str, spec: WeightSpec) -> dict[str, tuple[int, ...]]:
         if not quantization or spec.role not in QUANTIZERS:
             return {name: spec.shape}
-        rows, columns = spec.shape[::-1] if spec.role == "matrix" else spec.shape
+        rows, columns = (spec.size // spec.shape[-2], spec.shape[-2]) if spec.role == "matrix" else spec.shape
         fields = [(rows, columns), (rows,)] + ([] if spec.role == "matrix" else [(columns,), (columns,)])
         return {f"{name}.{field}": shape for field, shape in zip(Int8._fields, fields, strict=False)}
 
@@ -70,7 +70,7 @@ def open_native(folder: ModelFolder) -> StoredModel:
 
     def read(name: str, layer: int | None) -> Weight:
         keys = shapes(name, part_specs(config, layer is not None)[name])
-        arrays = [part(layer).read(key, int8=key.endswith(".values")) for key in keys]
+        arrays = [part(layer).read(key, int8=key == f"{name}.values") for key in keys]
         return arrays[0] if name in keys else Int8(*arrays)
 
     return StoredModel(config, tokenizer, read, quantization, start_id)

@@ -3,6 +3,7 @@
 from typing import Any
 
 from gptjax.config import ModelConfig, build, extensions
+from gptjax.config.model import layer_windows
 from gptjax.system import console
 from gptjax.system.errors import Error, require
 
@@ -144,6 +145,8 @@ def to_hf(config: ModelConfig, start_id: int | None, end_id: int | None) -> dict
         "norm_scale": c.norm_scale == nanochat,
         "embedding_norm": c.embedding_norm != nanochat,
         "logit_cap": c.logit_cap and not nanochat,
+        "block": "block" in extensions.chosen("model", c),
+        "sliding_window": any(layer_windows(c)),
         "attention": c.attention != "causal",
         "qk_norm": c.qk_norm != (kind in ("qwen3", "nanochat")),
         "mlp": c.mlp not in extensions.BUILT_IN["mlp"] or ((classic or nanochat) and c.mlp == "swiglu"),

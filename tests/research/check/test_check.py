@@ -9,7 +9,7 @@ from gptjax.research.check import checks as check
 @pytest.mark.slow
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 def test_a_kernel_that_ignores_documents_fails(monkeypatch, dtype):
-    monkeypatch.setitem(attention.KERNELS, "blocked", lambda q, k, v, segments_BT: attention.plain_attention(q, k, v))
+    monkeypatch.setitem(attention.KERNELS, "blocked", lambda q, k, v, mask: attention.plain_attention(q, k, v))
     assert not check._attention(dtype)[0]
 
 

@@ -15,6 +15,7 @@ from gptjax.config import Config, build
 from gptjax.main import main
 from gptjax.model import build_model
 from gptjax.research.plan.compute import cpu_work
+from gptjax.run.blueprint import Blueprint
 from gptjax.storage.models import export_model
 from gptjax.system.hardware import parse_hardware
 
@@ -122,7 +123,7 @@ def test_a_run_longer_than_fineweb_repeats_it(steps, epochs):
 def test_a_cpus_work_counts_muons_products():
     def dense(name):
         config = build(Config, gptjax.load_config("shakespeare_fast", {"optimizer.name": name}))
-        return cpu_work(config, build_model(config.model).specs(), "none")["dense"]
+        return cpu_work(Blueprint(config), "none")["dense"]
 
     # Two layers, five rounds, and three products: four square matrices of 64, and two of 64 x 256.
     products = 4 * 3 * 64**3 + 2 * (2 * 64 * 64 * 256 + 64**3)

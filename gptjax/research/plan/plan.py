@@ -1,13 +1,65 @@
-"""A plan as text for people."""
+"""A plan: its fields, and how it reads."""
 
+import dataclasses
 from collections.abc import Callable
+from typing import Any
 
-from gptjax.research.plan.costs import OPTIMAL_TOKENS_A_PARAMETER, Plan
 from gptjax.system.console import duration, quantity, size, table
 
+OPTIMAL_TOKENS_A_PARAMETER = 20  # Hoffmann et al., 2022
 
-def describe(plan: Plan) -> str:
-    return "\n\n".join([_parameters(plan), _files(plan), _compute(plan), _memory(plan)])
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class Plan:
+    """It prints as tables. docs/planning.md explains each field."""
+
+    parameters: int
+    tied_parameters: int | None
+    untied_parameters: int
+    vocab_size: int
+    breakdown: dict[str, int]
+    weights: list[dict[str, Any]]
+    weight_bytes: dict[str, int]
+    export_files: dict[str, dict[str, int]]
+
+    flops_per_token: int
+    tokens: int
+    flops: float
+    optimal_tokens: int
+    epochs: float | None
+    epochs_exact: bool
+
+    hardware: str
+    devices: int
+    dtype: str
+    peak_flops: float
+    peak_measured: bool
+    mfu: float
+    seconds: float
+    bfloat16_seconds: float | None
+    cost: float | None
+
+    mesh: dict[str, int]
+    microbatch_size: int
+    remat: str
+    memory: dict[str, int]
+    memory_per_device: int
+    memory_limit: int | None
+    decoding_cache_bytes: int
+    fits: bool
+    advice: str | None
+    proposal: dict[str, Any]
+    compiled: dict[str, Any] | None
+
+    mfu_range: tuple[float, float] | None = None
+    mfu_source: str | None = None
+    seconds_range: tuple[float, float] | None = None
+    trainable_parameters: int | None = None
+    objective_parameters: int = 0
+    frozen_model_parameters: int = 0
+
+    def __repr__(self) -> str:
+        return "\n\n".join([_parameters(self), _files(self), _compute(self), _memory(self)])
 
 
 def _parameters(plan: Plan) -> str:
@@ -18,7 +70,17 @@ def _parameters(plan: Plan) -> str:
     rows.append(("total", "", "", plan.parameters, ""))
     block = sum(weight["parameters"] // weight["layers"] for weight in plan.weights if weight["layers"])
     tied = plan.tied_parameters and f" With a tied head: {plan.tied_parameters:,}; untied: {plan.untied_parameters:,}."
-    return f"{table(('weight', 'shape', 'layers', 'parameters', 'share'), rows)}\nEach layer has {block:,}.{tied or ''}"
+    lines = [
+        table(("weight", "shape", "layers", "parameters", "share"), rows),
+        f"Each layer has {block:,}.{tied or ''}",
+    ]
+    if plan.objective_parameters:
+        lines.append(f"The objective has {plan.objective_parameters:,} more of its own, which no export holds.")
+    if plan.frozen_model_parameters:
+        lines.append(f"The objective runs frozen models of {plan.frozen_model_parameters:,} parameters.")
+    if plan.trainable_parameters and plan.trainable_parameters < plan.parameters + plan.objective_parameters:
+        lines.append(f"train.trainable names {plan.trainable_parameters:,}. The others are frozen.")
+    return "\n".join(lines)
 
 
 def _files(plan: Plan) -> str:

@@ -1,14 +1,14 @@
 """The keys and values that decoding keeps, so that each new token costs one position's work."""
 
 import math
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
 
 from gptjax.config import ModelConfig
-from gptjax.model.base import Execution
 from gptjax.ops import one_row
+from gptjax.ops.mask import CAUSAL, Mask
 
 BLOCK_SLOTS = 64
 MOST_SCORES = 2**26  # That a GPU holds at once.
@@ -16,15 +16,16 @@ _MASKED = -1e30
 
 
 class Cache(NamedTuple):
-    """One layer's. A token's keys and values lie in the slot of its position."""
+    """One attention's. A token's keys and values lie in the slot of its position."""
 
     k_BKSE: jax.Array
     v_BKSE: jax.Array
 
     @classmethod
-    def empty(cls, config: ModelConfig, rows: int, slots: int, execution: Execution | None = None) -> list[Self]:
+    def empty(cls, config: ModelConfig, rows: int, slots: int, execution: Any = None) -> list[Self]:
+        """One for each layer, in the type of the model's `execution`."""
         shape = (rows, config.kv_heads, slots + -slots % BLOCK_SLOTS, config.head_width)
-        dtype = (execution or Execution()).dtype
+        dtype = execution.dtype if execution else "float32"
         return [cls(jnp.zeros(shape, dtype), jnp.zeros(shape, dtype)) for _ in range(config.num_layers)]
 
     def store(self, k_BTKE: jax.Array, v_BTKE: jax.Array, positions_BT: jax.Array) -> "Cache":
@@ -35,7 +36,7 @@ class Cache(NamedTuple):
     ) -> tuple[jax.Array, "Cache"]:
         """Stores the new keys and values, then attends up to each query's own. A row's positions are consecutive."""
         cache = self.store(k_BTKE, v_BTKE, positions_BT)
-        return _attend(q_BTHE, cache, positions_BT), cache
+        return cached_attention(q_BTHE, cache, positions_BT), cache
 
 
 def _store(cached_BKSE: jax.Array, new_BTKE: jax.Array, positions_BT: jax.Array) -> jax.Array:
@@ -45,31 +46,41 @@ def _store(cached_BKSE: jax.Array, new_BTKE: jax.Array, positions_BT: jax.Array)
 
 
 @jax.jit
-def _attend(q_BTHE: jax.Array, cache: Cache, positions_BT: jax.Array) -> jax.Array:
+def cached_attention(q_BTHE: jax.Array, cache: Cache, positions_BT: jax.Array, mask: Mask = CAUSAL) -> jax.Array:
+    """Over a cache that holds the queries' own keys already. Each row is one document, at consecutive positions."""
     cpu = _attend_in_one_kernel if one_row.applies(q_BTHE[:, :, 0]) else attend_to_used
-    return jax.lax.platform_dependent(q_BTHE, cache, positions_BT, cpu=cpu, tpu=attend_to_used, default=attend_to_all)
+    inputs = q_BTHE, cache, positions_BT, mask
+    return jax.lax.platform_dependent(*inputs, cpu=cpu, tpu=attend_to_used, default=attend_to_all)
 
 
-def attend_to_used(q_BTHE: jax.Array, cache: Cache, positions_BT: jax.Array, slots: int = BLOCK_SLOTS) -> jax.Array:
-    """Stops after the last block in use, so that a short text does not pay for a long cache."""
-    return _attend_in_blocks(q_BTHE, cache, positions_BT, slots, positions_BT.max() // slots + 1)
+def attend_to_used(
+    q_BTHE: jax.Array, cache: Cache, positions_BT: jax.Array, mask: Mask = CAUSAL, slots: int = BLOCK_SLOTS
+) -> jax.Array:
+    """Reads only the blocks that some query sees, so that a short text or window does not pay for a long cache."""
+    first = jnp.maximum(mask.first_key(positions_BT.min()), 0) // slots if mask.window else 0
+    return _attend_in_blocks(q_BTHE, cache, positions_BT, mask, slots, first, positions_BT.max() // slots + 1)
 
 
-def _attend_in_one_kernel(q_BTHE: jax.Array, cache: Cache, positions_BT: jax.Array) -> jax.Array:
+def _attend_in_one_kernel(q_BTHE: jax.Array, cache: Cache, positions_BT: jax.Array, mask: Mask) -> jax.Array:
     """There a block has no overhead, and small ones read less."""
-    return one_row.as_one_kernel(lambda: attend_to_used(q_BTHE, cache, positions_BT, BLOCK_SLOTS // 4))
+    return one_row.as_one_kernel(lambda: attend_to_used(q_BTHE, cache, positions_BT, mask, BLOCK_SLOTS // 4))
 
 
-def attend_to_all(q_BTHE: jax.Array, cache: Cache, positions_BT: jax.Array) -> jax.Array:
+def attend_to_all(q_BTHE: jax.Array, cache: Cache, positions_BT: jax.Array, mask: Mask = CAUSAL) -> jax.Array:
     """For GPUs, where the host would have to read whether to stop after each block. So the blocks are few and fixed."""
     S, queries = cache.k_BKSE.shape[2], math.prod(q_BTHE.shape[:3])
+    seen = (mask.window or S) + q_BTHE.shape[1] - 1
+    if (seen := seen + -seen % BLOCK_SLOTS) < S:  # Each row's window is cut out first.
+        first_B = jnp.clip(mask.first_key(positions_BT[:, 0]), 0, S - seen)
+        cut = jax.vmap(lambda x_KSE, first: jax.lax.dynamic_slice_in_dim(x_KSE, first, seen, axis=1))
+        cache, positions_BT, S = Cache(*(cut(x, first_B) for x in cache)), positions_BT - first_B[:, None], seen
     fitting = range(BLOCK_SLOTS, min(S, MOST_SCORES // queries) + 1, BLOCK_SLOTS)
     slots = max((slots for slots in fitting if S % slots == 0), default=BLOCK_SLOTS)
-    return _attend_in_blocks(q_BTHE, cache, positions_BT, slots, S // slots)
+    return _attend_in_blocks(q_BTHE, cache, positions_BT, mask, slots, 0, S // slots)
 
 
 def _attend_in_blocks(
-    q_BTHE: jax.Array, cache: Cache, positions_BT: jax.Array, slots: int, blocks: int | jax.Array
+    q_BTHE: jax.Array, cache: Cache, positions_BT: jax.Array, mask: Mask, slots: int, first: Any, end: Any
 ) -> jax.Array:
     """Reads `slots` at a time. The softmax and the sums are in float32, whatever the type of the cache."""
     (B, T, H, E), K = q_BTHE.shape, cache.k_BKSE.shape[1]
@@ -79,7 +90,7 @@ def _attend_in_blocks(
         peak, total, out_BKGTE = softmax
         start = block * slots
         k_BKSE, v_BKSE = (jax.lax.dynamic_slice_in_dim(x, start, slots, 2, allow_negative_indices=False) for x in cache)
-        visible = start + jnp.arange(slots) <= positions_BT[:, None, None, :, None]
+        visible = mask.reaches(positions_BT[:, None, None, :, None] - (start + jnp.arange(slots)))
         scores = jnp.where(visible, _scores(q_BKGTE, k_BKSE), _MASKED)
         new_peak = jnp.maximum(peak, scores.max(axis=-1, keepdims=True))
         weights, decay = jnp.exp(scores - new_peak), jnp.exp(peak - new_peak)
@@ -88,7 +99,7 @@ def _attend_in_blocks(
 
     zeros = jnp.zeros((B, K, H // K, T, 1))
     initial = zeros + _MASKED, zeros, jnp.zeros_like(q_BKGTE)
-    _, total, out_BKGTE = jax.lax.fori_loop(0, blocks, add_block, initial)
+    _, total, out_BKGTE = jax.lax.fori_loop(first, end, add_block, initial)
     return (out_BKGTE / total).reshape(B, H, T, E).swapaxes(1, 2).astype(q_BTHE.dtype)
 
 
