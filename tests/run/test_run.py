@@ -1,5 +1,6 @@
 """Whole runs on one device: what they log, how they resume, and what they refuse."""
 
+import itertools
 import json
 import math
 import os
@@ -12,8 +13,20 @@ import pytest
 from runs import STEPS, metrics, snapshot, write_corpus
 
 import gptjax
-from gptjax.run.loop import Loop
-from gptjax.run.metrics import MetricsLog
+
+
+def before_batch(patch, nth, act):
+    """`act` may replace the nth batch. That goes to the devices once the step before it is under way."""
+    put, count = gptjax.Trainer.put, itertools.count(1)
+
+    def wrapped(trainer, batch, *size):
+        return put(trainer, (next(count) == nth and act(batch)) or batch, *size)
+
+    patch.setattr(gptjax.Trainer, "put", wrapped)
+
+
+def poison(batch):
+    return batch._replace(weights_BT=batch.weights_BT * np.nan)
 
 
 def test_the_log_has_every_step_and_the_model_learns(unbroken):
@@ -51,13 +64,13 @@ def test_a_paused_run_equals_an_unbroken_one_bit_for_bit(train, unbroken, tmp_pa
 
 @pytest.mark.one_version
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
-def test_a_signal_saves_at_the_next_step(train, unbroken, tmp_path, monkeypatch, number):
-    write = MetricsLog.write
-    with monkeypatch.context() as patch, pytest.raises(gptjax.Interrupted) as raised:
-        patch.setattr(
-            MetricsLog, "write", lambda log, m: (write(log, m), m["step"] == 6 and os.kill(os.getpid(), number))
-        )
-        train(tmp_path)
+def test_a_signal_saves_at_the_next_step(train, run_file, unbroken, tmp_path, number):
+    def send(line):
+        if line["step"] == 6:
+            os.kill(os.getpid(), number)
+
+    with pytest.raises(gptjax.Interrupted) as raised:
+        gptjax.train(gptjax.load_config(run_file), tmp_path, on_log=send)
     assert (raised.value.result.step, raised.value.signal_number) == (6, number)
     assert os.listdir(tmp_path / "checkpoints") == ["6"]
     train(tmp_path)
@@ -119,12 +132,8 @@ def test_a_newer_format_is_refused(train, unbroken, tmp_path):
 def test_nan_stops_the_run_and_spares_its_checkpoints(train, tmp_path, monkeypatch):
     options = {"train__checkpoint_every": 1, "train__keep_checkpoints": 1}
     train(tmp_path, train__stop_after=3, **options)
-    before, run = snapshot(tmp_path / "checkpoints"), Loop.run
-
-    def poisoned(loop, state, *rest):
-        return run(loop, state._replace(params=jax.tree.map(lambda w: w * np.nan, state.params)), *rest)
-
-    monkeypatch.setattr(Loop, "run", poisoned)
+    before = snapshot(tmp_path / "checkpoints")
+    before_batch(monkeypatch, 1, poison)
     with pytest.raises(gptjax.Diverged, match="loss is nan at step 4"):
         train(tmp_path, **options)
     assert snapshot(tmp_path / "checkpoints") == before
@@ -132,7 +141,7 @@ def test_nan_stops_the_run_and_spares_its_checkpoints(train, tmp_path, monkeypat
 
 def test_checkpoints_by_minutes_keep_the_latest_and_the_best(train, tmp_path, monkeypatch):
     scores = iter([3.0, 1.0, 2.0, 2.5, 2.5])
-    monkeypatch.setattr(Loop, "_validate", lambda *_: dict.fromkeys(("val_loss", "val_bpb"), next(scores)))
+    monkeypatch.setattr(gptjax.Trainer, "evaluate", lambda *_: (next(scores), 1.0))
     train(tmp_path, train__stop_after=8, train__eval_every=2, train__checkpoint_minutes=1e-9)
     assert sorted(os.listdir(tmp_path / "checkpoints")) == ["4", "7", "8"]
     best, fourth = (gptjax.load(tmp_path, checkpoint=which).params for which in ("best", 4))
@@ -162,15 +171,8 @@ def test_steps_between_logs_are_the_same_steps(train, unbroken, tmp_path):
 
 @pytest.mark.one_version
 def test_a_signal_between_logs_saves_at_once(train, unbroken, tmp_path, monkeypatch):
-    read = Loop._read
-
-    def read_and_signal(loop, step, on_device):
-        if step == 6:  # Step 7 is then under way.
-            os.kill(os.getpid(), signal.SIGTERM)
-        return read(loop, step, on_device)
-
     with monkeypatch.context() as patch, pytest.raises(gptjax.Interrupted) as raised:
-        patch.setattr(Loop, "_read", read_and_signal)
+        before_batch(patch, 8, lambda _: os.kill(os.getpid(), signal.SIGTERM))
         train(tmp_path, train__log_every=100)
     assert (raised.value.result.step, raised.value.result.loss) == (7, metrics(unbroken)[6]["loss"])
     train(tmp_path, train__log_every=100)
@@ -179,11 +181,6 @@ def test_a_signal_between_logs_saves_at_once(train, unbroken, tmp_path, monkeypa
 
 @pytest.mark.one_version
 def test_a_nan_between_logs_is_named_by_its_step(train, tmp_path, monkeypatch):
-    put, steps = gptjax.Trainer.put, iter(range(1, 99))
-
-    def poisoned(trainer, batch):
-        return put(trainer, batch._replace(weights_BT=batch.weights_BT * (np.nan if next(steps) == 7 else 1)))
-
-    monkeypatch.setattr(gptjax.Trainer, "put", poisoned)
+    before_batch(monkeypatch, 7, poison)
     with pytest.raises(gptjax.Diverged, match="loss is nan at step 7"):
         train(tmp_path, train__log_every=100)
