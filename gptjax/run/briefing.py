@@ -3,7 +3,10 @@
 import jax
 
 from gptjax.config import Config
-from gptjax.run.loop import Loop
+from gptjax.data import TrainLoader
+from gptjax.run.trainer import Trainer
+from gptjax.run.validation import Validation
+from gptjax.storage.run.workdir import Workdir
 from gptjax.system.console import note, quantity, warn
 
 # Up to about four epochs, repeated text is nearly as good as new (Muennighoff et al., 2023).
@@ -11,27 +14,35 @@ MANY_EPOCHS = 4
 FEW_VALIDATION_TOKENS = 4096  # A few documents at most, whose loss may be far from the rest's.
 
 
-def brief(loop: Loop, asked: Config, stored: Config | None, step: int) -> None:
+def brief(
+    trainer: Trainer,
+    loader: TrainLoader,
+    validation: Validation,
+    workdir: Workdir,
+    asked: Config,
+    stored: Config | None,
+    step: int,
+) -> None:
     """`asked` is the config before it was resolved, and `stored` the one of the run that it resumes."""
-    trainer, config = loop.trainer, loop.config
+    config = trainer.config
     model, train, execution = config.model, config.train, trainer.model.execution
-    epochs, device = loop.loader.epochs(train.steps), trainer.devices[0]
+    epochs, device = loader.epochs(train.steps), trainer.devices[0]
     hosts = f" on {jax.process_count()} hosts" if jax.process_count() > 1 else ""
     mesh = ", ".join(f"{name} {size}" for name, size in trainer.mesh.shape.items())
     passes = f" in {trainer.passes} passes" if trainer.passes > 1 else ""
-    final = loop.final_windows
+    final = validation.final_windows
     extent = "the whole split" if final.whole else "the cap of train.final_eval_tokens"
-    if final.tokens != loop.windows.tokens:
+    if final.tokens != validation.windows.tokens:
         extent = f"at the end {final.tokens:,}, {extent}"
     note(
         f"Model:    {trainer.parameters:,} parameters; {model.num_layers} layers, width {model.d_model}, "
         f"context {model.context_length}, vocabulary {model.vocab_size:,}\n"
         f"Training: {train.steps:,} steps of {train.batch_size} x {config.sequence_length} tokens{passes}; "
         f"{quantity(train.steps * config.tokens_per_step)} tokens, {epochs:.2f} epochs\n"
-        f"Validation: {loop.windows.tokens:,} targets; {extent}\n"
+        f"Validation: {validation.windows.tokens:,} targets; {extent}\n"
         f"Devices:  {len(trainer.devices)} x {device.device_kind}{hosts}"
         f"{f' ({mesh})' if len(trainer.devices) > 1 else ''}; {train.dtype}; {execution.attention} attention\n"
-        f"Workdir:  {loop.workdir.path}"
+        f"Workdir:  {workdir.path}"
     )
     if trainer.kernel_obstacle:
         note(f"Attention falls back to the {execution.attention} form: {trainer.kernel_obstacle}.")

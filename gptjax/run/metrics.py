@@ -37,9 +37,8 @@ class MetricsLog:
         self._check_claim()
         with self._lines.open("a") as file:
             file.write(json.dumps(metrics) + "\n")
-        for name, value in metrics.items():
-            if name != "step":
-                self._events.add_scalar(name, value, metrics["step"])
+        for name, value in scalars(metrics).items():
+            self._events.add_scalar(name, value, metrics["step"])
         if self._remote and time.monotonic() - self._uploaded >= UPLOAD_SECONDS:
             self.sync()
 
@@ -67,6 +66,14 @@ class MetricsLog:
         finally:
             if self._remote:
                 shutil.rmtree(self._local)
+
+
+def scalars(metrics: dict[str, Any]) -> dict[str, float]:
+    """A line as charts take it: a list as `name/0`, `name/1` and so on, without the step and without nulls."""
+    flat: dict[str, Any] = {}
+    for name, value in metrics.items():
+        flat |= {f"{name}/{i}": item for i, item in enumerate(value)} if isinstance(value, list) else {name: value}
+    return {name: value for name, value in flat.items() if name != "step" and value is not None}
 
 
 def _step_of(line: bytes) -> float:

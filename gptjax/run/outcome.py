@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import math
 import signal
 import threading
 from collections.abc import Callable, Iterator
@@ -36,18 +37,13 @@ class Diverged(Error):
         return str(self).partition(". ")[0] + "."
 
 
-@contextlib.contextmanager
-def deferred_signals() -> Iterator[Callable[[], int]]:
-    """Holds back SIGTERM and a first Ctrl-C. Yields a function that gives the signal's number, or 0."""
-    received: list[int] = []
-
-    def handle(number: int, _: object) -> None:
-        if number == signal.SIGINT and number in received:
-            raise KeyboardInterrupt
-        received.append(number)
-
-    with handling_signals(handle):
-        yield lambda: int(received[0]) if received else 0
+def require_finite(step: int, figures: dict[str, float]) -> None:
+    for name, value in figures.items():
+        if not math.isfinite(value):
+            raise Diverged(
+                f"The run diverged: {name} is {value} at step {step}. Its earlier checkpoints are "
+                "untouched. Try a lower optimizer.learning_rate or a longer warmup, in a new --workdir."
+            )
 
 
 @contextlib.contextmanager

@@ -1,14 +1,59 @@
-"""Which code a run was trained with."""
+"""A run's record: the code, data and devices that it was trained with, and whether it diverged."""
 
+import datetime
 import functools
 import hashlib
 import json
+import platform
 import subprocess
 from importlib import metadata
 from pathlib import Path
 from typing import Any
 
+import jax
+
+from gptjax.config import Config, extensions
+from gptjax.data import Corpus
+from gptjax.data.corpus import digest
+from gptjax.run.trainer import Trainer
+from gptjax.storage.run.workdir import Workdir
+from gptjax.system.version import __version__
+
 PACKAGE = Path(__file__).parents[1]
+
+
+def record_start(trainer: Trainer, corpus: Corpus, workdir: Workdir, step: int) -> None:
+    resumed = workdir.holds_run()
+    packages = ("jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "numpy", "sentencepiece")
+    start: dict[str, Any] = {
+        "time": datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds"),
+        "step": step,
+        "versions": {"gptjax": __version__, "python": platform.python_version()}
+        | {name: metadata.version(name) for name in packages},
+        "code": package_code() | {"extensions": extensions.files()},
+        "device_kind": trainer.devices[0].device_kind,
+        "devices": len(trainer.devices),
+        "processes": jax.process_count(),
+        "mesh": dict(trainer.mesh.shape),
+        "microbatch_size": trainer.microbatch_size,
+        "attention_kernel": trainer.model.execution.attention,
+    }
+    in_workdir = corpus.path == str(workdir.path / "data")
+    scored = min(corpus.val_tokens, trainer.config.train.final_eval_tokens)
+    validation = digest([shard.digest for shard in corpus.validation.shards], scored)
+    fingerprints = {"tokenizer": corpus.tokenizer.fingerprint, "validation": validation}
+    record = {
+        "parameters": trainer.parameters,
+        "flops_per_token": trainer.flops_per_token,
+        "data": {**corpus.summary(), **fingerprints, "in_workdir": in_workdir},
+        "starts": [*(workdir.read_record()["starts"] if resumed else []), start],
+    }
+    workdir.write(trainer.config, None if resumed else corpus.tokenizer, record)
+
+
+def record_divergence(config: Config, workdir: Workdir, finding: str) -> None:
+    """Else a report would take it for a run in progress."""
+    workdir.write(config, None, workdir.read_record() | {"diverged": finding})
 
 
 @functools.cache  # Files that are edited later do not change what this process runs.

@@ -1,28 +1,31 @@
 """Starts or resumes a run. Everything that can be refused is refused before anything is written."""
 
 import contextlib
-import datetime
-import platform
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from importlib import metadata
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import jax
 
-import gptjax
-from gptjax.config import Config, ModelConfig, extensions, resolve
-from gptjax.data import Corpus, Tokenizer, open_corpus, prepare
-from gptjax.data.corpus import digest
+from gptjax.config import Config
+from gptjax.data import Corpus, Tokenizer, TrainLoader, open_corpus, prepare
 from gptjax.model import build_model
 from gptjax.run import resume
 from gptjax.run.briefing import brief
 from gptjax.run.layout import Devices, Layouts
-from gptjax.run.loop import Loop, OnLog
-from gptjax.run.outcome import Diverged, TrainResult
-from gptjax.run.provenance import package_code
+from gptjax.run.log import Log
+from gptjax.run.loop import OnLog, take_steps
+from gptjax.run.outcome import Diverged, Interrupted, TrainResult
+from gptjax.run.profiling import Profiling
+from gptjax.run.progress import Progress
+from gptjax.run.provenance import record_divergence, record_start
+from gptjax.run.saving import Saving
+from gptjax.run.settings import inherit, settle
+from gptjax.run.signals import Signals
 from gptjax.run.tracking import require_wandb
 from gptjax.run.trainer import Trainer
+from gptjax.run.validation import Validation
 from gptjax.storage.run.claim import claim
 from gptjax.storage.run.workdir import Workdir
 from gptjax.system import console, hosts, runtime
@@ -42,65 +45,54 @@ def run(
         console.warn(warning)
     hosts.require_shared(workdir.path)
     stored = workdir.read_config() if hosts.on_first(workdir.holds_run) else None
-    source, tokenizer = None, None
-    if config.train.init_from:
-        source = _source_model(config.train.init_from, workdir, stored)
-        config, tokenizer = with_shape(config, source.config), source.tokenizer
+    source = _source_model(config.train.init_from, workdir, stored) if config.train.init_from else None
+    asked = inherit(config, stored, source.config if source else None)
     if stored:
-        resume.require_same_settings(config, stored, workdir)
-        if config.data.fit_to_run and config.data.max_tokens is None:  # More steps must not change the data.
-            config = replace(config, data=replace(config.data, max_tokens=stored.data.max_tokens))
-    asked, config = config, resolve(config)
-    require_layout(config, config.model.vocabulary if source else 1)
+        resume.require_same_settings(asked, stored, workdir)
+    draft, tokenizer = settle(asked), source.tokenizer if source else None
+    require_layout(draft, draft.model.vocabulary)
 
-    corpus = open_corpus(prepared or hosts.on_first(lambda: _prepare(config, workdir, stored, tokenizer)), config.data)
+    corpus = open_corpus(prepared or hosts.on_first(lambda: _prepare(draft, workdir, stored, tokenizer)), draft.data)
     if stored:
-        resume.require_same_data(config, corpus, workdir)
-    if source is None:
-        config = replace(config, model=replace(config.model, vocab_size=corpus.vocab_size))
-    trainer = Trainer(config, segmented=corpus.document_masks)
+        resume.require_same_data(draft, corpus, workdir)
+    settled = settle(asked, corpus.vocab_size)
+    trainer, train = Trainer(settled, segmented=corpus.document_masks), settled.train
     trainer.layouts.require_room()
-    loop = Loop(trainer, corpus, workdir)
+    loader = TrainLoader(corpus, context_length=settled.sequence_length, batch_size=train.batch_size, seed=settled.seed)
+    validation = Validation(trainer, corpus)
     if not stored:  # A stored run may have no steps left.
         trainer.compile_ahead()
 
-    with contextlib.ExitStack() as stack:
-        checks: list[Callable[[], None]] = []
-
-        def take_over() -> list[int]:
-            checks.append(stack.enter_context(claim(workdir.path)))
-            if workdir.holds_run():  # Another trainer may have come and gone while the data was prepared.
-                resume.require_same_settings(asked, workdir.read_config(), workdir)
-                resume.require_same_data(config, corpus, workdir)
-            workdir.checkpoints.clear_unfinished()
-            return workdir.checkpoints.steps()
-
-        if steps := hosts.on_first(take_over):
-            step, state = workdir.checkpoints.restore_newest(trainer.abstract_state, steps, set_aside=True)
-            if step >= loop.last_step:
-                done = "has already finished" if step >= config.train.steps else "is already at train.stop_after"
-                key = "steps" if step >= config.train.steps else "stop_after"
-                console.note(f"The run in {workdir.path} {done}, at step {step:,}. Raise train.{key} to go on.")
-                return loop.result(step)
-            brief(loop, asked, stored, step)
-        else:
-            brief(loop, asked, stored, 0)
+    with _taken_over(workdir, asked, settled, corpus) as (saved, check_claim):
+        start, state = 0, None
+        if saved:
+            start, state = workdir.checkpoints.restore_newest(trainer.abstract_state, saved, set_aside=True)
+        steps = range(start + 1, min(train.stop_after or train.steps, train.steps) + 1)
+        if not steps:
+            return _nothing_left(settled, workdir, start)
+        brief(trainer, loader, validation, workdir, asked, stored, start)
+        if state is None:
             state = trainer.initial_state(source.read_params(trainer.shardings.params) if source else None)
-        hosts.on_first(lambda: _write_run(trainer, corpus, workdir, int(state.step)))
+        hosts.on_first(lambda: record_start(trainer, corpus, workdir, start))
+
+        log = Log(trainer, workdir, steps, check_claim, on_log)
+        tasks = [
+            Signals(),  # First, so that signals are held back until all the others have shut down.
+            *([Profiling(workdir, steps)] if profile else []),
+            validation,  # Tasks that measure come before the log.
+            log,
+            Saving(settled, workdir, log.sync),  # After the log, which so stays open until the last save has ended.
+            Progress(steps, train.steps),
+        ]
         try:
-            return loop.run(state, lambda: checks[0](), profile, on_log)
+            end = take_steps(trainer, state, loader, steps, tasks)
         except Diverged as error:
-            if hosts.is_first():  # Else a report would take it for a run in progress.
-                workdir.write(config, None, workdir.read_record() | {"diverged": error.finding})
+            if hosts.is_first():
+                record_divergence(settled, workdir, error.finding)
             raise
-
-
-def with_shape(config: Config, shape: ModelConfig) -> Config:
-    """For fine-tuning: the other model's architecture, with this config's dropout and sequence length."""
-    train = replace(config.train, sequence_length=min(config.sequence_length, shape.context_length))
-    if config.train.sequence_length:
-        train = config.train
-    return replace(config, model=replace(shape, dropout=config.model.dropout), train=train)
+        if end.signal:
+            raise Interrupted(_result(settled, workdir, end.number, "interrupted"), end.signal)
+        return _result(settled, workdir, end.number)
 
 
 def with_source_model(config: Config) -> tuple[Config, Tokenizer | None]:
@@ -110,7 +102,7 @@ def with_source_model(config: Config) -> tuple[Config, Tokenizer | None]:
     from gptjax.storage.models import open_model
 
     source = open_model(config.train.init_from)
-    return with_shape(config, source.config), source.tokenizer
+    return inherit(config, None, source.config), source.tokenizer
 
 
 def require_layout(config: Config, vocab_size: int) -> None:
@@ -142,30 +134,33 @@ def _prepare(config: Config, workdir: Workdir, stored: Config | None, tokenizer:
     return prepare(config.data, out=str(own) if shared else None, tokenizer=tokenizer).path
 
 
-def _write_run(trainer: Trainer, corpus: Corpus, workdir: Workdir, step: int) -> None:
-    resumed = workdir.holds_run()
-    packages = ("jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "numpy", "sentencepiece")
-    start: dict[str, Any] = {
-        "time": datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds"),
-        "step": step,
-        "versions": {"gptjax": gptjax.__version__, "python": platform.python_version()}
-        | {name: metadata.version(name) for name in packages},
-        "code": package_code() | {"extensions": extensions.files()},
-        "device_kind": trainer.devices[0].device_kind,
-        "devices": len(trainer.devices),
-        "processes": jax.process_count(),
-        "mesh": dict(trainer.mesh.shape),
-        "microbatch_size": trainer.microbatch_size,
-        "attention_kernel": trainer.model.execution.attention,
-    }
-    in_workdir = corpus.path == str(workdir.path / "data")
-    scored = min(corpus.val_tokens, trainer.config.train.final_eval_tokens)
-    validation = digest([shard.digest for shard in corpus.validation.shards], scored)
-    fingerprints = {"tokenizer": corpus.tokenizer.fingerprint, "validation": validation}
-    record = {
-        "parameters": trainer.parameters,
-        "flops_per_token": trainer.flops_per_token,
-        "data": {**corpus.summary(), **fingerprints, "in_workdir": in_workdir},
-        "starts": [*(workdir.read_record()["starts"] if resumed else []), start],
-    }
-    workdir.write(trainer.config, None if resumed else corpus.tokenizer, record)
+@contextlib.contextmanager
+def _taken_over(
+    workdir: Workdir, asked: Config, settled: Config, corpus: Corpus
+) -> Iterator[tuple[list[int], Callable[[], None]]]:
+    """The first host holds the folder. Yields the steps saved in it, and that host's check that it still does."""
+    with contextlib.ExitStack() as stack:
+        checks: list[Callable[[], None]] = []
+
+        def take_over() -> list[int]:
+            checks.append(stack.enter_context(claim(workdir.path)))
+            if workdir.holds_run():  # Another trainer may have come and gone while the data was prepared.
+                resume.require_same_settings(asked, workdir.read_config(), workdir)
+                resume.require_same_data(settled, corpus, workdir)
+            workdir.checkpoints.clear_unfinished()
+            return workdir.checkpoints.steps()
+
+        yield hosts.on_first(take_over), lambda: checks[0]()
+
+
+def _nothing_left(config: Config, workdir: Workdir, step: int) -> TrainResult:
+    done = "has already finished" if step >= config.train.steps else "is already at train.stop_after"
+    key = "steps" if step >= config.train.steps else "stop_after"
+    console.note(f"The run in {workdir.path} {done}, at step {step:,}. Raise train.{key} to go on.")
+    return _result(config, workdir, step)
+
+
+def _result(config: Config, workdir: Workdir, step: int, if_unfinished: str = "paused") -> TrainResult:
+    notes = workdir.checkpoints.notes(step)
+    status = "finished" if step >= config.train.steps else if_unfinished
+    return TrainResult(step, notes["loss"], notes["val_loss"], notes["val_bpb"], str(workdir.path), status)

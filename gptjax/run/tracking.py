@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from gptjax.config import Config, as_dict
+from gptjax.run.metrics import scalars
 from gptjax.storage.run.workdir import Workdir
 from gptjax.system import console
 from gptjax.system.errors import Error
@@ -35,7 +36,7 @@ def tracker(config: Config, workdir: Workdir) -> Iterator[Callable[[dict[str, An
         if working:
             working = False
             with _tolerated():
-                run.log({name: value for name, value in metrics.items() if name != "step"}, step=metrics["step"])
+                run.log(scalars(metrics), step=metrics["step"])
                 working = True
 
     failed = True

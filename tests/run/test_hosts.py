@@ -17,12 +17,14 @@ import json, os, signal, sys, time, types
 import jax, numpy as np, gptjax
 from jax._src.array import ArrayImpl
 from gptjax.main import parse
-from gptjax.training import loop
+import gptjax.run.start
 
 args = parse(sys.argv[1:])
 gptjax.connect(args.coordinator, args.num_processes, args.process_id)
 seen = types.SimpleNamespace(step=0, older=[], waits=set(), late=0, event=None)
-loop.time = types.SimpleNamespace(monotonic=lambda: time.monotonic() / 1e6 + seen.late)
+for name, module in list(sys.modules.items()):  # The run's clock all but stands still, until the test moves it.
+    if name.startswith("gptjax.run.") and hasattr(module, "time"):
+        module.time = types.SimpleNamespace(monotonic=lambda: time.monotonic() / 1e6 + seen.late)
 
 def watched(wait):
     def call(array, *rest):
@@ -45,7 +47,7 @@ def step_of(trainer):
         if args.process_id == 1:
             if seen.event == "signal" and seen.step == 7:
                 os.kill(os.getpid(), signal.SIGTERM)
-            seen.late += 10 * (seen.event == "slow") + 30 * (seen.event == "overdue" and seen.step == 7)
+            seen.late += 10 * (seen.event == "slow") + 2 * (seen.event == "overdue" and seen.step == 7)
         return programs[0](state, batch)
     return step
 
@@ -53,8 +55,7 @@ gptjax.Trainer.step = property(step_of)
 report = {}
 for event in ("quiet", "signal", "resumed", "overdue", "slow", "nan"):
     vars(seen).update(step=0, waits=set(), event=event)
-    settings = {"train.log_every": 15, "train.eval_every": 0, "train.checkpoint_minutes": 0.4 * (event == "overdue")}
-    loop.SLOW_SECONDS = 3 if event == "slow" else 1000
+    settings = {"train.log_every": 15, "train.eval_every": 0, "train.checkpoint_minutes": 0.02 * (event == "overdue")}
     workdir = os.path.join(args.workdir, event.replace("resumed", "signal"))
     try:
         ending = gptjax.train(gptjax.load_config(args.config, settings), workdir).status

@@ -1,0 +1,63 @@
+"""Makes a line of a step's figures, for the run's files, Weights & Biases and the user's `on_log`."""
+
+import contextlib
+import math
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from gptjax.run.loop import OnLog
+from gptjax.run.metrics import MetricsLog
+from gptjax.run.task import Step, Task, falls_on
+from gptjax.run.tracking import tracker
+from gptjax.run.trainer import Trainer
+from gptjax.storage.run.workdir import Workdir
+from gptjax.system import hosts
+from gptjax.system.hardware import chip_of
+
+
+class Log(Task):
+    """Every host waits at its steps, and the first one writes."""
+
+    def __init__(
+        self, trainer: Trainer, workdir: Workdir, steps: range, check_claim: Callable[[], None], on_log: OnLog | None
+    ) -> None:
+        self._trainer, self._workdir, self._steps = trainer, workdir, steps
+        self._check_claim, self._on_log = check_claim, on_log
+
+    @contextlib.contextmanager
+    def running(self) -> Iterator[None]:
+        with contextlib.ExitStack() as stack:
+            if hosts.is_first():
+                self._files = stack.enter_context(MetricsLog(self._workdir, self._steps[0] - 1, self._check_claim))
+                self._track = stack.enter_context(tracker(self._trainer.config, self._workdir))
+            yield
+
+    def due(self, number: int) -> bool:
+        return number == 1 or falls_on(number, self._trainer.config.train.log_every)
+
+    def after(self, step: Step) -> None:
+        if hosts.is_first() and (step.measured or self.due(step.number)):
+            figures = step.metrics | step.measured | self._speed(step.pace.since_last_asked())
+            line = {"step": step.number} | {name: _finite_or_none(value) for name, value in figures.items()}
+            self._files.write(line)
+            self._track(line)
+            if self._on_log:
+                self._on_log(line)
+
+    def sync(self) -> None:
+        if hosts.is_first():
+            self._files.sync()
+
+    def _speed(self, tokens_per_second: float) -> dict[str, float]:
+        trainer, train, speed = self._trainer, self._trainer.config.train, {"tokens_per_second": tokens_per_second}
+        if chip := chip_of(trainer.devices[0]):
+            peak = chip.peak(train.dtype, train.precision) * len(trainer.devices)
+            speed["mfu"] = tokens_per_second * trainer.flops_per_token / peak
+        return speed
+
+
+def _finite_or_none(value: Any) -> Any:
+    """JSON has no NaN and no infinity."""
+    if isinstance(value, list):
+        return [_finite_or_none(item) for item in value]
+    return value if math.isfinite(value) else None

@@ -1,0 +1,28 @@
+"""Traces a few steps for TensorBoard."""
+
+import contextlib
+
+import jax
+
+from gptjax.run.task import Step, Task
+from gptjax.storage.run.workdir import Workdir
+
+
+class Profiling(Task):
+    def __init__(self, workdir: Workdir, steps: range) -> None:
+        self._folder, self._tracing = workdir.path / "tensorboard", contextlib.ExitStack()
+        self._traced = steps[1:4] or steps  # The first is slower than the rest.
+
+    def running(self) -> contextlib.AbstractContextManager:
+        return self._tracing
+
+    def due(self, number: int) -> bool:
+        return number in self._traced
+
+    def before(self, number: int) -> None:
+        if number == self._traced[0]:
+            self._tracing.enter_context(jax.profiler.trace(str(self._folder)))
+
+    def after(self, step: Step) -> None:
+        if step.number == self._traced[-1]:
+            self._tracing.close()

@@ -1,0 +1,26 @@
+"""Shows how far a run has come, and how long it has to go."""
+
+import contextlib
+
+from gptjax.run.task import Step, Task
+from gptjax.system import console
+
+
+class Progress(Task):
+    def __init__(self, steps: range, total: int) -> None:
+        self._steps, self._total = steps, total
+
+    def running(self) -> contextlib.AbstractContextManager:
+        self._bar = console.Progress("train", self._total)
+        return self._bar
+
+    def after(self, step: Step) -> None:
+        pace, left = step.pace, self._steps[-1] - step.number
+        parts = [f"step {step.number:,}/{self._total:,}", f"loss {step.metrics['loss']:.3f}"]
+        if validated := "val_loss" in step.measured:
+            parts.append(f"val {step.measured['val_loss']:.3f} ({step.measured['val_bpb']:.3f} bits/byte)")
+        if pace.known:
+            parts.append(f"{console.quantity(pace.tokens_per_second)} tokens/s")
+        if pace.known and left:
+            parts.append(f"{console.duration(left * pace.step_seconds)} left")
+        self._bar.update(step.number, "  ".join(parts), keep=validated or step.number == self._steps[0])
