@@ -4,6 +4,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from gptjax.system.errors import Error as Error
+from gptjax.system.version import __version__ as __version__
 
 if TYPE_CHECKING:
     from gptjax.api import fit_scaling_law as fit_scaling_law
@@ -30,8 +31,6 @@ if TYPE_CHECKING:
     from gptjax.system.hosts import connect as connect
     from gptjax.system.runtime import configure as configure
     from gptjax.training.objective import Objective as Objective
-
-__version__ = "0.1.0"
 
 # Importing JAX takes seconds, so each name is imported when it is first used.
 _HOMES = {

@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from gptjax.research.report.tables import Report
     from gptjax.research.scaling.law import ScalingLaw
     from gptjax.research.sweep.grid import SweepRun
-    from gptjax.run.loop import OnLog
+    from gptjax.run.log import OnLog
     from gptjax.run.outcome import TrainResult
 
 

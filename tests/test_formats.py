@@ -6,13 +6,22 @@ from pathlib import Path
 
 import pytest
 from fixtures.make import PAUSE, config_of, losses, outputs_of_corpus, outputs_of_model
+from fixtures.make_extended import HERE, sample
 from runs import snapshot
 
 import gptjax
+from gptjax.config import Config, build, extensions
+from gptjax.config.model import layer_windows
 from gptjax.data.preparation.vocabulary import TRAINERS
 from gptjax.data.tokenizers.kinds import ByteTokenizer
+from gptjax.research.sweep.grid import expand
 
 RELEASES = sorted(path.parent for path in Path(__file__).parent.glob("fixtures/*/recorded.json"))
+
+
+@pytest.fixture(scope="module", autouse=True)
+def early_extensions():
+    extensions.import_file(HERE / "early_extensions.py")
 
 
 @pytest.fixture(params=RELEASES, ids=lambda folder: folder.name)
@@ -32,19 +41,43 @@ def test_prepared_data_opens(recorded, name):
 
 
 @pytest.mark.optimized
-@pytest.mark.parametrize("name", ["adamw", "muon", "float32", "int8"])
-def test_a_model_gives_its_recorded_logits(recorded, name):
-    assert outputs_of_model(name) == pytest.approx(recorded["logits"][name], abs=1e-3 if name == "int8" else 1e-5)
+@pytest.mark.parametrize("name", ["adamw", "muon", "float32", "int8", "extended", "extended-int8", "toy"])
+def test_a_model_gives_its_recorded_logits_and_sample(recorded, name):
+    assert outputs_of_model(name) == pytest.approx(recorded["logits"][name], abs=1e-3 if "int8" in name else 1e-5)
+    assert sample(name) == recorded["samples"][name]
 
 
-@pytest.mark.parametrize("name", [pytest.param("adamw", marks=pytest.mark.slow), "muon"])
+@pytest.mark.parametrize(
+    "name", ["muon", "extended", *(pytest.param(n, marks=pytest.mark.slow) for n in ("adamw", "toy"))]
+)
 def test_a_run_resumes_to_its_recorded_end(recorded, name):
     run = recorded["runs"][name]
     assert len(losses(name)) == PAUSE
-    result = gptjax.train(config_of(run["settings"]), name)
+    result = gptjax.train(gptjax.load_config(HERE / "defaults.py", run["settings"]), name)
     assert [start["step"] for start in json.loads(Path(name, "run.json").read_text())["starts"]] == [0, PAUSE]
     assert losses(name) == pytest.approx(run["losses"], abs=1e-4)
     assert result.val_loss == pytest.approx(run["val_loss"], abs=1e-4)
+
+
+@pytest.mark.one_version
+def test_a_new_run_with_early_extensions_repeats_the_recorded_one(recorded, capsys):
+    """Their keys are theirs, though gptjax has taken up the same names."""
+    run = recorded["runs"]["extended"]
+    gptjax.train(gptjax.load_config(HERE / "defaults.py", run["settings"]), "anew")
+    assert losses("anew") == pytest.approx(run["losses"], abs=1e-4)
+    notes = capsys.readouterr().err
+    for key in ("model.block", "model.sliding_window", "model.window_pattern", "train.trainable"):
+        assert f"gptjax's own {key} is off" in notes
+
+
+def test_an_early_extensions_key_is_ours_again_where_it_is_not_chosen(recorded):
+    theirs = gptjax.load_config(HERE / "defaults.py", recorded["runs"]["extended"]["settings"])
+    assert (theirs.model.block, theirs.model.sliding_window, theirs.train.trainable) == (2, 6, 2)
+    chosen, baseline = expand(build(Config, theirs), {"model.attention": ["blocks", "causal"]}, None)
+    assert (chosen[1].model.block, chosen[1].model.sliding_window) == (2, 6)
+    assert (baseline[1].model.block, baseline[1].model.sliding_window) == ("pre_norm", None)
+    ours = build(Config, gptjax.load_config("tiny", {"model.sliding_window": "5"})).model
+    assert (set(layer_windows(ours)), set(layer_windows(chosen[1].model))) == ({5}, {None})
 
 
 def test_a_finished_sweep_is_recognised(recorded):

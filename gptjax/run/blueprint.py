@@ -7,7 +7,7 @@ import jax.numpy as jnp
 
 from gptjax.config import Config
 from gptjax.config.model import layer_windows
-from gptjax.data import Batch
+from gptjax.data import Batch, Tokenizer
 from gptjax.model import Execution, Model, Params, build_model, count_parameters
 from gptjax.model.weights import by_name, head_spec, specs_of
 from gptjax.system.errors import require
@@ -61,6 +61,12 @@ class Blueprint:
         return (
             self.product_flops + passes * _attention(self.model, T) + sum(_attention(m, T) for m in self.frozen_models)
         )
+
+    def require_tokenizer(self, tokenizer: Tokenizer) -> None:
+        """A frozen model reads the run's ids."""
+        for name, stored in self.frozen.items():
+            same = stored.tokenizer.fingerprint == tokenizer.fingerprint
+            require(same, f"The objective runs {name}, whose tokenizer is not this run's. Set data.tokenizer={name}.")
 
     def declare_objective(self, key: jax.Array) -> Params:
         """Traces the objective on stand-ins, which shows its weights and the models that it runs."""

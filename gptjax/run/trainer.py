@@ -64,7 +64,7 @@ class Trainer:
 
     def initial_state(self, params: Params | None = None) -> State:
         """Step 0, from the seed or from `params`, which it consumes. Each device makes only its own part."""
-        start = jax.jit(self._start, out_shardings=self.shardings._replace(frozen=None), donate_argnums=1)
+        start = jax.jit(self._start, out_shardings=self.shardings.stored, donate_argnums=1)
         with jax.set_mesh(self.mesh):
             state = start(np.uint32(self.config.seed), params)
         return self.with_frozen(state)

@@ -23,7 +23,12 @@ class State(NamedTuple):
     seed: jax.Array
     params: Params
     optimizer: Any
-    frozen: dict[str, Frozen] | None = None  # The models that the objective runs. No checkpoint holds them.
+    frozen: dict[str, Frozen] | None = None  # The models that the objective runs.
+
+    @property
+    def stored(self) -> "State":
+        """What a checkpoint holds."""
+        return self._replace(frozen=None)
 
 
 def seed_key(seed: jax.Array, step: jax.Array | int) -> jax.Array:
