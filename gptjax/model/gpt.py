@@ -87,31 +87,24 @@ def causal(layer: "Layer", q: jax.Array, k: jax.Array, v: jax.Array, *_: jax.Arr
     return layer.attend(q, k, v)
 
 
-def two_layers(layer: "Layer", x_BTD: jax.Array, activation: Callable, names: tuple[str, ...] = ("up",)) -> jax.Array:
+def two_layers(layer: "Layer", x_BTD: jax.Array, activation: Callable[[jax.Array], jax.Array]) -> jax.Array:
     c = layer.config
-    wide = [layer.linear(name, x_BTD, c.mlp_width, ("embed", "mlp"), c.mlp_bias) for name in names]
-    hidden_BTF = layer.recompute(activation, *(layer.shard(y_BTF, "batch", None, "mlp") for y_BTF in wide))
-    return layer.linear("down", hidden_BTF, c.d_model, ("mlp", "embed"), c.mlp_bias)
+    hidden_BTF = layer.linear("up", x_BTD, c.mlp_width, ("embed", "mlp"), c.mlp_bias, activation=activation)
+    return layer.linear("down", layer.shard(hidden_BTF, "batch", None, "mlp"), c.d_model, ("mlp", "embed"), c.mlp_bias)
 
 
-@register("mlp", "gelu")
-def gelu(layer: "Layer", x_BTD: jax.Array) -> jax.Array:
-    return two_layers(layer, x_BTD, lambda up: jax.nn.gelu(up, approximate=True))
-
-
-@register("mlp", "gelu_exact")
-def gelu_exact(layer: "Layer", x_BTD: jax.Array) -> jax.Array:
-    return two_layers(layer, x_BTD, lambda up: jax.nn.gelu(up, approximate=False))
-
-
-@register("mlp", "relu2")
-def relu2(layer: "Layer", x_BTD: jax.Array) -> jax.Array:
-    return two_layers(layer, x_BTD, lambda up: jnp.square(jax.nn.relu(up)))
+register("mlp", "gelu")(functools.partial(two_layers, activation=jax.nn.gelu))  # GPT-2's tanh form.
+register("mlp", "gelu_exact")(functools.partial(two_layers, activation=lambda x: jax.nn.gelu(x, approximate=False)))
+register("mlp", "relu2")(functools.partial(two_layers, activation=lambda x: jnp.square(jax.nn.relu(x))))
 
 
 @register("mlp", "swiglu")
 def swiglu(layer: "Layer", x_BTD: jax.Array) -> jax.Array:
-    return two_layers(layer, x_BTD, lambda gate, up: jax.nn.silu(gate) * up, ("gate", "up"))
+    c = layer.config
+    wide = [layer.linear(name, x_BTD, c.mlp_width, ("embed", "mlp"), c.mlp_bias) for name in ("gate", "up")]
+    gate_BTF, up_BTF = (layer.shard(y_BTF, "batch", None, "mlp") for y_BTF in wide)
+    hidden_BTF = layer.recompute(lambda gate, up: jax.nn.silu(gate) * up, gate_BTF, up_BTF)
+    return layer.linear("down", hidden_BTF, c.d_model, ("mlp", "embed"), c.mlp_bias)
 
 
 class Layer(Part):

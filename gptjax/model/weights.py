@@ -65,12 +65,22 @@ class Weighted(nn.Module):
         return self._declare(self._claim(name), name, shape, role, axes, std)
 
     def linear(
-        self, name: str, x: jax.Array, width: int, axes: tuple[str, str], bias: bool = False, std: float | None = None
+        self,
+        name: str,
+        x: jax.Array,
+        width: int,
+        axes: tuple[str | None, str | None],
+        bias: bool = False,
+        std: float | None = None,
+        activation: Callable[[jax.Array], jax.Array] | None = None,
     ) -> jax.Array:
-        """A projection of the last axis, in `x`'s type."""
+        """A projection of the last axis, in `x`'s type. The backward pass recomputes the `activation` after it."""
         scope, forms = self._claim(name).push(name), self.execution.forms
         y = forms.project(x, self._declare(scope, "kernel", (x.shape[-1], width), "matrix", axes, std))
-        return forms.add_bias(y, self._declare(scope, "bias", (width,), "bias", axes[1:]) if bias else None)
+        b = self._declare(scope, "bias", (width,), "bias", axes[1:]) if bias else None
+        if activation is None:
+            return forms.add_bias(y, b)
+        return forms.recomputed(lambda y, b: activation(forms.add_bias(y, b)))(y, b)  # The bias is added on the way.
 
     def norm(self, name: str, x: jax.Array, kind: str | None = None) -> jax.Array:
         """Over the last axis: the configured norm, or a `layernorm` or `rmsnorm`."""

@@ -48,9 +48,8 @@ class Blueprint:
     def product_flops(self) -> int:
         """For a token: each product's forward pass, and the gradients of its input and weight where they are needed."""
         forward, trained = _matrices(self.specs), by_name(self.trained)
-        back = sum(
-            size for name, size in forward.items() if self.goes_back_through_blocks or not name.startswith("blocks.")
-        )
+        idle = [] if self.goes_back_through_blocks else ["blocks"] + ["head"] * ("final_norm" not in self.trained)
+        back = sum(size for name, size in forward.items() if name.partition(".")[0] not in idle)
         others = sum(sum(_matrices(specs).values()) for specs in self.frozen_specs)
         return 2 * (sum(forward.values()) + back + sum(forward[name] for name in forward.keys() & trained) + others)
 

@@ -4,8 +4,10 @@ import subprocess
 import sys
 
 import huggingface_hub
+import jax
 import numpy as np
 import pytest
+from extended import manual_code
 from runs import metrics
 from safetensors import safe_open
 
@@ -98,3 +100,32 @@ def test_fine_tuning_starts_at_the_models_own_loss_and_lowers_it(tmp_path, data_
     gptjax.train(config, tmp_path / "run")
     logged = metrics(tmp_path / "run")
     assert logged[0]["loss"] == pytest.approx(own, abs=1e-3) and logged[-1]["val_loss"] < before - 0.2
+
+
+def test_gpt2s_activations_maps_and_gradients_equal_those_of_transformers():
+    torch, transformers = pytest.importorskip("torch"), pytest.importorskip("transformers")
+    require_hub(GPT2)
+    manual = {"gptjax": gptjax, "jax": jax, "jnp": jax.numpy}
+    exec(manual_code()[2], manual)
+    lm, tokens, gradient = manual["lm"], np.asarray(manual["tokens"]), manual["gradient"]
+    theirs = transformers.AutoModelForCausalLM.from_pretrained(GPT2, attn_implementation="eager")
+    last = []
+    theirs.transformer.h[-1].register_forward_hook(lambda *call: last.append(call[2]))
+    out = theirs(torch.tensor(tokens).long(), output_hidden_states=True, output_attentions=True)
+    out.logits[0, -2, tokens[0, -1]].backward()
+
+    def assert_equal(found, expected):
+        expected = expected.detach().numpy()
+        assert np.abs(found - expected).max() < 2e-4 * np.abs(expected).max()
+
+    seen = lm.activations(tokens)
+    for found, expected in zip(seen["residual_LBTD"], [*out.hidden_states[:-1], last[0]], strict=True):
+        assert_equal(found, expected)  # Their last hidden state has been through the final norm.
+    assert_equal(seen["attention_LBHTS"], torch.stack(out.attentions))
+    assert_equal(gradient["token_embedding"], theirs.transformer.wte.weight.grad)
+    for ours, block in zip(gradient["blocks"], theirs.transformer.h, strict=True):
+        joined = np.hstack([ours["attention"][name]["kernel"] for name in ("query", "key", "value")])
+        assert_equal(joined, block.attn.c_attn.weight.grad)
+        assert_equal(ours["mlp"]["down"]["kernel"], block.mlp.c_proj.weight.grad)
+        assert_equal(ours["mlp_norm"]["scale"], block.ln_2.weight.grad)
+    assert manual["surer"].logits(tokens)[0, -2, tokens[0, -1]] > lm.logits(tokens)[0, -2, tokens[0, -1]]
