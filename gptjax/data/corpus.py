@@ -12,6 +12,7 @@ from etils import epath
 from gptjax.config.data import DataConfig
 from gptjax.data.shard_cache import ShardCache
 from gptjax.data.shards import Shard, Tokens, shard_name
+from gptjax.data.sources.file import PREPARATION
 from gptjax.data.tokenizers.kinds import Tokenizer
 from gptjax.data.tokenizers.loading import load_tokenizer
 from gptjax.system.bucket import reaching, sizes_in
@@ -20,7 +21,6 @@ from gptjax.system.files import PathLike, as_path, is_remote, read_json
 
 FORMAT_VERSION = 1
 MANIFEST = "corpus.json"
-PREPARATION = "preparation.json"
 
 
 def digest(*values: object) -> str:

@@ -3,19 +3,16 @@
 import dataclasses
 import math
 from collections.abc import Iterable, Iterator
-from typing import TYPE_CHECKING
 
 import numpy as np
 
 from gptjax.config import DataConfig
 from gptjax.data import is_prepared, open_corpus, read_documents
 from gptjax.data.shards import UNSCORED
+from gptjax.inference.evaluable import Evaluable
 from gptjax.inference.scoring import Window, score_groups, sliding_windows
 from gptjax.system import console
 from gptjax.system.errors import require, require_count
-
-if TYPE_CHECKING:
-    from gptjax.inference.language_model import LanguageModel
 
 LONGEST_DEFAULT_WINDOW = 1024
 _TOKENS_AT_ONCE = 16_384
@@ -36,9 +33,7 @@ class Evaluation:
         return dataclasses.asdict(self)[name]
 
 
-def evaluate(
-    lm: "LanguageModel", data: DataConfig, limit: int | None, window: int | None, stride: int | None
-) -> Evaluation:
+def evaluate(lm: Evaluable, data: DataConfig, limit: int | None, window: int | None, stride: int | None) -> Evaluation:
     context = lm.config.context_length
     for name, value in (("limit", limit), ("window", window), ("stride", stride)):
         if value is not None:
@@ -66,7 +61,7 @@ def evaluate(
     return Evaluation(nats / tokens, float(np.exp(nats / tokens)), nats / size / math.log(2), tokens, size)
 
 
-def _documents(lm: "LanguageModel", data: DataConfig) -> Iterator[tuple[int, Iterable[np.ndarray]]]:
+def _documents(lm: Evaluable, data: DataConfig) -> Iterator[tuple[int, Iterable[np.ndarray]]]:
     """Each one's unscored first token, and the pieces of the rest. Prepared data gives its validation split."""
     if not is_prepared(data.source):
         yield from ((lm.opening_token, lm.tokenizer.encode_pieces(pieces)) for pieces in read_documents(data))

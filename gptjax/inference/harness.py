@@ -8,7 +8,7 @@ import re
 import sys
 from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from lm_eval import simple_evaluate
 from lm_eval.api.instance import Instance
@@ -16,12 +16,10 @@ from lm_eval.api.model import TemplateLM
 from lm_eval.models.utils import normalize_gen_kwargs
 from lm_eval.tasks import TaskManager
 
+from gptjax.inference.evaluable import Evaluable
 from gptjax.inference.scoring import Scores, score_groups, sliding_windows
 from gptjax.system import console
 from gptjax.system.errors import Error, did_you_mean, require
-
-if TYPE_CHECKING:
-    from gptjax.inference.language_model import LanguageModel
 
 _BOOTSTRAP_DRAWS = 1000
 _NEUTRAL_OPTIONS = {"num_beams": 1, "repetition_penalty": 1, "min_p": 0}
@@ -30,7 +28,7 @@ _NEUTRAL_OPTIONS = {"num_beams": 1, "repetition_penalty": 1, "min_p": 0}
 class HarnessModel(TemplateLM):
     """A `LanguageModel` as the `model` of `lm_eval.simple_evaluate`."""
 
-    def __init__(self, lm: "LanguageModel") -> None:
+    def __init__(self, lm: Evaluable) -> None:
         super().__init__()
         self.lm, self.requests = lm, 0
 
@@ -97,7 +95,7 @@ def _generation_options(settings: dict[str, Any]) -> dict[str, Any]:
 
 
 def run_tasks(
-    lm: "LanguageModel", tasks: Sequence[str], limit: int | None, num_fewshot: int | None
+    lm: Evaluable, tasks: Sequence[str], limit: int | None, num_fewshot: int | None
 ) -> dict[str, dict[str, Any]]:
     """The metrics of each task and group, with the number of `examples`."""
     model = HarnessModel(lm)

@@ -6,7 +6,8 @@ import re
 
 from etils import epath
 
-from gptjax.data.corpus import FORMAT_VERSION, MANIFEST, PREPARATION, Corpus, digest, members_of
+from gptjax.data.corpus import FORMAT_VERSION, MANIFEST, Corpus, digest, members_of
+from gptjax.data.sources.file import PREPARATION
 from gptjax.data.sources.named import NAMED_DATASETS
 from gptjax.data.tokenizers.loading import load_tokenizer
 from gptjax.system.console import Progress

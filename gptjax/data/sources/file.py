@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator
 from typing import Any, BinaryIO
 from urllib.parse import unquote, urlsplit
 
+PREPARATION = "preparation.json"  # It marks a folder of prepared data, which is no part of a source.
 _COMPRESSED = re.compile(r"\.(gz|gzip|zst|zstd|bz2|xz)$")
 _FORMAT_OF = {".txt": "text", ".csv": "csv", ".tsv": "tsv", ".tab": "tsv", ".bin": "tokens"}
 _FORMAT_OF |= dict.fromkeys((".json", ".jsonl", ".ndjson", ".jsonlines"), "json")

@@ -8,6 +8,7 @@ from gptjax.data.sources.file import File
 from gptjax.data.sources.local_files import local_files
 from gptjax.data.sources.named import NAMED_DATASETS, needs_network
 from gptjax.data.sources.remote_files import bucket_files, http_files, hub_files
+from gptjax.data.sources.tfds import tfds_files
 from gptjax.system.errors import Error, require
 from gptjax.system.files import is_remote
 
@@ -20,8 +21,6 @@ def find_files(source: str, data: DataConfig) -> list[File]:
         if source in NAMED_DATASETS:
             files = NAMED_DATASETS[source]()
         elif source.startswith("tfds:"):
-            from gptjax.data.sources.tfds import tfds_files
-
             files = tfds_files(source, data)
         elif is_remote(source):
             scheme = source.partition("://")[0]

@@ -8,8 +8,7 @@ from functools import partial
 from pathlib import Path
 from typing import BinaryIO
 
-from gptjax.data.corpus import PREPARATION
-from gptjax.data.sources.file import File, is_hidden
+from gptjax.data.sources.file import PREPARATION, File, is_hidden
 from gptjax.system.errors import did_you_mean, require
 from gptjax.system.files import as_path
 

@@ -15,7 +15,8 @@ from typing import Any
 
 from gptjax.config.data import DataConfig
 from gptjax.data.sources.file import File
-from gptjax.data.sources.listing import find_files
+from gptjax.data.sources.local_files import local_files
+from gptjax.data.sources.remote_files import bucket_files
 from gptjax.system.errors import Error, require
 from gptjax.system.files import as_path, is_remote
 from gptjax.system.gfile import without_tensorflow
@@ -32,7 +33,8 @@ def tfds_files(source: str, data: DataConfig) -> list[File]:
         instructions = builder.info.splits[split].file_instructions
     except (KeyError, ValueError, AssertionError):
         raise Error(f"tfds:{name} has no split {split!r}. Choose from: {', '.join(builder.info.splits)}.") from None
-    stored = {file.path: file for file in find_files(str(as_path(builder.data_dir)), DataConfig())}
+    folder = str(as_path(builder.data_dir))
+    stored = {file.path: file for file in (bucket_files if is_remote(folder) else local_files)(folder)}
     files = []
     for instruction in instructions:
         file = stored.get(str(as_path(instruction.filename)))

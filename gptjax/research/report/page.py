@@ -5,7 +5,7 @@ import html
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from gptjax.research.report import plots
+from gptjax.research.report import drawing, plots
 from gptjax.research.report.comparison import Comparison
 from gptjax.research.results import shown
 from gptjax.system import console
@@ -49,8 +49,8 @@ def render(
 
     bands = "Bands and bars are one standard error over seeds. Time counts the training steps only."
     bands += " The last validation may cover more text than the others."
-    if len(groups) > len(plots.COLOURS):
-        bands += f" Curves show the best {len(plots.COLOURS)} groups."
+    if len(groups) > len(drawing.COLOURS):
+        bands += f" Curves show the best {len(drawing.COLOURS)} groups."
     if any(run.metrics for group in groups for run in group.runs):
         parts += [_tag("h2", "Curves"), _tag("p", bands), _image(lambda: plots.curves(comparison), "Loss curves")]
     if comparison.keys and best.finished:
@@ -94,4 +94,5 @@ def _table(header: Sequence[str], rows: Sequence[Sequence[str]], best: int | Non
 
 
 def _image(draw: Callable[[], Any], description: str) -> str:
-    return f'<img alt="{description}" src="data:image/svg+xml;base64,{base64.b64encode(plots.encode(draw)).decode()}">'
+    encoded = base64.b64encode(drawing.encode(draw)).decode()
+    return f'<img alt="{description}" src="data:image/svg+xml;base64,{encoded}">'

@@ -1,29 +1,17 @@
-"""The figures of reports and scaling laws. They leave Matplotlib's global settings alone."""
-
-from __future__ import annotations
+"""The figures of a report: loss curves, and the final loss against each setting."""
 
 import collections
-import io
 import math
-import re
 import textwrap
-import warnings
-from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-import matplotlib
 import numpy as np
-from matplotlib import colors, ticker
 from matplotlib.figure import Figure
 
+from gptjax.research.report.comparison import Comparison, Group, mean_and_error, sort_key
+from gptjax.research.report.drawing import COLOURS, label_ticks
+from gptjax.research.results import Run, label, shown
 from gptjax.system import console
-from gptjax.system.errors import require
-from gptjax.system.files import PathLike, as_path, write_atomic
-
-if TYPE_CHECKING:
-    from gptjax.research.report.comparison import Comparison, Group
-    from gptjax.research.results import Run
-    from gptjax.research.scaling.law import ScalingLaw
 
 AXES = {
     "loss": "Training loss",
@@ -33,35 +21,7 @@ AXES = {
     "flops": "FLOPs",
     "seconds": "Seconds",
 }
-# Okabe and Ito's, which the colour-blind can tell apart, and then Paul Tol's.
-COLOURS = "#0072b2 #e69f00 #009e73 #d55e00 #cc79a7 #56b4e9 #000000 #999933 #882255 #332288 #44aa99 #888888".split()  # noqa: SIM905
-_STYLE: Any = {
-    "text.parse_math": False,  # Users' names stay text.
-    "text.usetex": False,
-    "svg.fonttype": "none",
-    "font.size": 9,
-    "axes.spines.top": False,
-    "axes.spines.right": False,
-    "axes.grid": True,
-    "axes.formatter.useoffset": False,
-    "grid.color": "#e8eaed",
-    "legend.frameon": False,
-}
 _MOST_POINTS = 50  # Of a curve. Longer logs are averaged down, which also calms the batches' noise.
-
-
-def encode(draw: Callable[[], Figure], format: str = "svg") -> bytes:
-    file = io.BytesIO()
-    with matplotlib.rc_context(_STYLE), warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "Glyph .* missing")  # A browser has other fonts.
-        draw().savefig(file, format=format, dpi=110)
-    return file.getvalue()
-
-
-def save(draw: Callable[[], Figure], path: PathLike) -> None:
-    format = as_path(path).suffix.lower()[1:]
-    require(format in ("png", "svg", "pdf"), f"Cannot save a plot as {path}. End its name in .png, .svg or .pdf.")
-    write_atomic(path, encode(draw, format))
 
 
 def curves(comparison: Comparison) -> Figure:
@@ -123,7 +83,7 @@ def _draw_curves(axes: Any, comparison: Comparison, metric: str, against: str) -
     if ends and max(costs) >= 8 * min(costs):  # Else the small runs would be lost in a corner.
         axes.set_xscale("log")
         axes.set_xlim(max(axes.dataLim.x0, min(ends) / 10) / 1.2, max(ends) * 1.2)
-    _label_ticks(axes.xaxis, console.quantity if against == "tokens" else "{:.3g}".format)
+    label_ticks(axes.xaxis, console.quantity if against == "tokens" else "{:.3g}".format)
     axes.set_xlabel(AXES[against])
     return lines
 
@@ -153,9 +113,6 @@ def _positions(run: Run, against: str) -> np.ndarray:
 
 
 def _draw_setting(axes: Any, comparison: Comparison, key: str) -> None:
-    from gptjax.research.report.comparison import mean_and_error, sort_key
-    from gptjax.research.results import shown
-
     groups = [group for group in comparison.groups if key in group.overrides]
     values = {shown(value): value for value in sorted((group.overrides[key] for group in groups), key=sort_key)}
     numeric = all(type(value) in (int, float) for value in values.values())
@@ -190,55 +147,7 @@ def _draw_setting(axes: Any, comparison: Comparison, key: str) -> None:
     axes.set(xlabel=_short(key, 60), ylabel=AXES[comparison.metric])
 
 
-def scaling_law(law: ScalingLaw) -> Figure:
-    figure = Figure(figsize=(12, 3.7), layout="constrained")
-    left, middle, right = figure.subplots(1, 3)
-    sizes, tokens, losses = law.points.T
-    flops, scale = 6 * sizes * tokens, colors.LogNorm(sizes.min(), sizes.max())
-    dots: Any = {"c": sizes, "norm": scale, "cmap": "viridis", "s": 16, "zorder": 3}
-
-    span = np.geomspace(tokens.min() / 1.3, tokens.max() * 1.3, 50)
-    for size in np.unique(sizes) if len(np.unique(sizes)) <= 8 else np.geomspace(sizes.min(), sizes.max(), 6):
-        left.plot(span, law.predict(size, span), color=matplotlib.colormaps["viridis"](scale(size)), linewidth=1)
-    left.scatter(tokens, losses, **dots)
-    left.set(xlabel="Tokens", ylabel="Loss", title="The law at fixed sizes")
-
-    wanted = [law.budget["flops"]] if law.budget else []
-    span = np.geomspace(min([flops.min(), *wanted]), max([flops.max() * 4, *wanted]), 40)
-    optima = [law.optimum(budget) for budget in span]
-    middle.plot(span, [best["loss"] for best in optima], color="black", linewidth=1.2, label="the best size")
-    ends = np.array([best["intervals"]["loss"] for best in optima])
-    middle.fill_between(span, *ends.T, color="black", alpha=0.15, linewidth=0, label="95% interval")
-    middle.scatter(flops, losses, **dots)
-    if law.budget:
-        middle.plot(law.budget["flops"], law.budget["loss"], "*", color=COLOURS[3], markersize=12, label="the budget")
-    middle.set(xlabel="FLOPs (6 × parameters × tokens)", title="The lowest loss for the compute")
-    middle.legend()
-
-    right.axhline(0, color="black", linewidth=0.8)
-    bar = figure.colorbar(right.scatter(flops, 100 * (losses / law.predict(sizes, tokens) - 1), **dots), ax=right)
-    right.set(xlabel="FLOPs", ylabel="Loss above the law (%)", title="Residuals")
-    bar.set_label("Parameters")
-    _label_ticks(bar.ax.yaxis, console.quantity)
-    for axes, form in ((left, console.quantity), (middle, "{:.0e}".format), (right, "{:.0e}".format)):
-        axes.set_xscale("log")
-        _label_ticks(axes.xaxis, form)
-    return figure
-
-
-def _label_ticks(axis: Any, form: Callable[[float], str]) -> None:
-    low, high = axis.get_view_interval()
-    if axis.get_scale() == "log" and high < 100 * low:
-        axis.set_major_locator(ticker.LogLocator(subs=(1, 2, 5)))
-    elif axis.get_scale() != "log":
-        axis.set_major_locator(ticker.MaxNLocator(5))
-    axis.set_major_formatter(lambda value, _: re.sub(r"e\+0?", "e", form(value)))
-    axis.set_minor_formatter(ticker.NullFormatter())
-
-
 def _name(overrides: dict[str, Any]) -> str:
-    from gptjax.research.results import label
-
     return textwrap.fill(console.printable(label(overrides, short=True)), 80, max_lines=3)
 
 

@@ -6,7 +6,7 @@ import io
 from collections.abc import Mapping
 from typing import Any
 
-from gptjax.research.report import page, plots
+from gptjax.research.report import drawing, page, plots
 from gptjax.research.report.comparison import METRICS, Comparison, Group, codes, compare, mean_and_error
 from gptjax.research.results import find_runs, label, shown
 from gptjax.system import console
@@ -28,7 +28,7 @@ class Report:
 
     def plot(self, path: PathLike) -> None:
         """Saves the validation curves beside the loss against the swept settings, as .png, .svg or .pdf."""
-        plots.save(lambda: plots.summary(self.comparison), path)
+        drawing.save(lambda: plots.summary(self.comparison), path)
 
     def __repr__(self) -> str:
         header, rows = _table(self.comparison, self.groups)

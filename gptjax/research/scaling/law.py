@@ -51,9 +51,10 @@ class ScalingLaw:
 
     def plot(self, path: PathLike) -> None:
         """Saves the points, the law and its residuals, as .png, .svg or .pdf."""
-        from gptjax.research.report import plots
+        from gptjax.research.report.drawing import save  # Matplotlib takes a while to import.
+        from gptjax.research.scaling.figure import draw
 
-        plots.save(lambda: plots.scaling_law(self), path)
+        save(lambda: draw(self.points, self.predict, self.optimum, self.budget), path)
 
     def __repr__(self) -> str:
         rows = [[name, *(f"{x:.4g}" for x in (getattr(self, name), *self.intervals[name]))] for name in NAMES]
