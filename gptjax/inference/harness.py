@@ -4,12 +4,14 @@ import collections
 import contextlib
 import json
 import os
+import random
 import re
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from lm_eval import simple_evaluate
 from lm_eval.api.instance import Instance
 from lm_eval.api.model import TemplateLM
@@ -18,7 +20,7 @@ from lm_eval.tasks import TaskManager
 
 from gptjax.inference.evaluable import Evaluable
 from gptjax.inference.scoring import Scores, score_groups, sliding_windows
-from gptjax.system import console
+from gptjax.system import console, scopes
 from gptjax.system.errors import Error, did_you_mean, require
 
 _BOOTSTRAP_DRAWS = 1000
@@ -99,9 +101,8 @@ def run_tasks(
 ) -> dict[str, dict[str, Any]]:
     """The metrics of each task and group, with the number of `examples`."""
     model = HarnessModel(lm)
-    os.environ.setdefault("DISABLE_MULTIPROC", "1")  # Its bootstrap would fork, which JAX's threads do not survive.
     try:
-        with contextlib.redirect_stdout(sys.stderr):
+        with _contained():
             outcome = simple_evaluate(
                 model,
                 tasks=list(tasks),
@@ -121,6 +122,17 @@ def run_tasks(
         ) from None
     counts = {task: {"examples": sizes["effective"]} for task, sizes in outcome["n-samples"].items()}
     return {task: _metrics(results) | counts.get(task, {}) for task, results in outcome["results"].items()}
+
+
+@contextlib.contextmanager
+def _contained() -> Iterator[None]:
+    """The harness prints, seeds the global generators, and would fork, which JAX's threads do not survive."""
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(contextlib.redirect_stdout(sys.stderr))
+        stack.callback(random.setstate, random.getstate())
+        stack.callback(np.random.set_state, np.random.get_state())
+        stack.enter_context(scopes.entries(os.environ, {"DISABLE_MULTIPROC": "1"}))
+        yield
 
 
 def _manager(tasks: Sequence[str]) -> TaskManager:

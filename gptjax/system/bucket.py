@@ -1,29 +1,36 @@
 """The client for Cloud Storage, and what to tell the user when it fails."""
 
 import contextlib
-import logging
 import os
 import traceback
 from collections.abc import Iterator
 from typing import Any
 
+from gptjax.system import scopes
 from gptjax.system.errors import Error
 
 
 def filesystem() -> Any:
     import fsspec
 
-    return fsspec.filesystem("gcs", use_listings_cache=False)
+    # Other hosts write to the bucket too, so a remembered listing goes stale. A zonal bucket's objects would stay open.
+    return fsspec.filesystem("gcs", use_listings_cache=False, finalize_on_close=True)
+
+
+@scopes.shared
+def _quietly() -> Iterator[None]:
+    """The client would log a traceback for each failure that `reaching` reports."""
+    with scopes.muted_logger("gcsfs"):
+        yield
 
 
 @contextlib.contextmanager
 def reaching(path: object) -> Iterator[None]:
     """Turns what a bucket's client raises, once its retries are spent, into advice."""
     on_bucket = str(path).startswith("gs://")
-    if on_bucket:  # It would log a traceback for each failure that is reported here.
-        logging.getLogger("gcsfs").setLevel(logging.CRITICAL)
     try:
-        yield
+        with _quietly() if on_bucket else contextlib.nullcontext():
+            yield
     except Exception as error:
         if not (on_bucket and _is_the_clients(error)):
             raise

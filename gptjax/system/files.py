@@ -9,6 +9,7 @@ from typing import Any
 import platformdirs
 from etils import epath
 
+from gptjax.system.bucket_path import BucketPath
 from gptjax.system.errors import Error
 
 PathLike = str | os.PathLike[str]
@@ -30,13 +31,7 @@ def as_path(path: PathLike) -> epath.Path:
         return epath.Path(os.path.abspath(os.path.expanduser(text)))
     if not text.startswith("gs://"):
         raise Error(f"Cannot keep files at {text}. Use a local folder or a gs:// path.")
-    import fsspec.config
-
-    # Where TensorFlow is installed, as in Colab, epath would go through it, and raise its errors.
-    os.environ.setdefault("EPATH_USE_TF", "0")
-    # Other hosts write to the bucket too, so a remembered listing goes stale.
-    fsspec.config.conf.setdefault("gcs", {}).setdefault("use_listings_cache", False)
-    return epath.Path(text)
+    return BucketPath(text)
 
 
 def write_atomic(path: PathLike, content: bytes) -> None:

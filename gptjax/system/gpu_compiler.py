@@ -36,7 +36,10 @@ _CARDS = {  # Each with its bytes of memory, and those that it moves in a second
 
 
 def gpu_devices(name: str) -> list[Any]:
-    """The devices of a machine or cluster such as `h100-8`, for `Trainer` to compile for. They can run nothing."""
+    """The devices of a machine or cluster such as `h100-8`, for `Trainer` to compile for. They can run nothing.
+
+    It sets JAX up for the rest of the process: no more programs are cached, and without a GPU, JAX stays on the CPU.
+    """
     chip, count = parse_hardware(name)
     require(chip in _CARDS, f"{name} is no GPU. For a TPU, use gptjax.tpu_devices.")
     require(

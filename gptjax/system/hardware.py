@@ -89,7 +89,11 @@ def _topology(chip: str, chips: int) -> tuple[int, ...] | None:
 
 
 def tpu_devices(name: str) -> list[Any]:
-    """The devices of a slice such as `v5e-8`, for `Trainer` to compile for. They can run nothing."""
+    """The devices of a slice such as `v5e-8`, for `Trainer` to compile for. They can run nothing.
+
+    It sets JAX up for the rest of the process: no more programs are cached, and without a TPU, libtpu's environment
+    variables are set.
+    """
     chip, chips = parse_hardware(name)
     require(chip in _LARGEST_SLICE, f"{name} is no TPU. For a GPU, use gptjax.gpu_devices.")
     require(

@@ -27,7 +27,8 @@ VISIBLE_SECONDS = 10  # A network disk may take a moment to show one host's new 
 def connect(coordinator: str | None = None, num_processes: int | None = None, process_id: int | None = None) -> None:
     """Joins the other hosts: those named, or those of a Cloud TPU slice or a Slurm step.
 
-    Call it before JAX computes anything. On a single machine it does nothing.
+    Call it before JAX computes anything. On a single machine it does nothing. Otherwise it sets JAX up for the rest
+    of the process, and mutes gptjax on every host but the first.
     """
     if not jax.distributed.is_initialized():
         _join(coordinator, num_processes, process_id)

@@ -1,11 +1,14 @@
 """Process-wide settings that make JAX faster, and a check for an accelerator that JAX cannot see."""
 
+import contextlib
 import ctypes
 import importlib
+import logging
 import math
 import os
 import platform
 import sys
+from collections.abc import Iterator
 from pathlib import Path
 from types import ModuleType
 
@@ -54,15 +57,36 @@ def configure(allocator: bool = True) -> None:
         ):
             mallopt(option, value)
 
-    settings = {
+    for name, setting in _cache_settings().items():
+        os.environ[name.upper()] = str(setting)
+        if "jax" in sys.modules:
+            sys.modules["jax"].config.update(name, setting)
+    # After a failed save or restore, which is reported, it logs each of Orbax's other transfers as they are collected.
+    logging.getLogger("asyncio").setLevel(logging.CRITICAL)
+
+
+@contextlib.contextmanager
+def storing_programs() -> Iterator[None]:
+    """Caches compiled programs as `configure` does, for a while, unless the process has a cache of its own."""
+    import jax
+    from jax.experimental.compilation_cache import compilation_cache
+
+    with contextlib.ExitStack() as undo:
+        if not jax.config.values["jax_compilation_cache_dir"]:
+            undo.callback(compilation_cache.reset_cache)  # JAX reads the settings only once.
+            for name, setting in _cache_settings().items():
+                undo.callback(jax.config.update, name, jax.config.values[name])
+                jax.config.update(name, setting)
+            compilation_cache.reset_cache()
+        yield
+
+
+def _cache_settings() -> dict[str, str | float]:
+    settings: dict[str, str | float] = {
         "jax_compilation_cache_dir": str(cache_dir() / "compiled"),
         "jax_persistent_cache_min_compile_time_secs": 0.2,
     }
-    for name, setting in settings.items():
-        if name.upper() not in os.environ:  # The user's own choice stands.
-            os.environ[name.upper()] = str(setting)
-            if "jax" in sys.modules:
-                sys.modules["jax"].config.update(name, setting)
+    return {name: settings[name] for name in settings if name.upper() not in os.environ}  # The user's choice stands.
 
 
 def import_without(name: str, unneeded: list[str]) -> ModuleType:

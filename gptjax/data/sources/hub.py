@@ -4,6 +4,7 @@ import contextlib
 import re
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 from gptjax.data.sources.remote import hub_endpoint
 from gptjax.system.errors import Error
@@ -35,11 +36,12 @@ def download_files(repository: str, patterns: list[str], what: str) -> str:
     """The folder that holds them."""
     from huggingface_hub import snapshot_download, utils
 
-    with _asking(repository, what), contextlib.ExitStack() as stack:
-        if not utils.are_progress_bars_disabled():  # It would show them even for cached files.
-            utils.disable_progress_bars()
-            stack.callback(utils.enable_progress_bars)
-        return snapshot_download(repository, allow_patterns=patterns, endpoint=hub_endpoint())
+    class NoBar(utils.tqdm):  # Bars would show even for cached files.
+        def __init__(self, *arguments: Any, **options: Any) -> None:
+            super().__init__(*arguments, **options | {"disable": True})
+
+    with _asking(repository, what):
+        return snapshot_download(repository, allow_patterns=patterns, endpoint=hub_endpoint(), tqdm_class=NoBar)
 
 
 @contextlib.contextmanager

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 from gptjax.config.data import DataConfig
 from gptjax.data.sources.columns import choose_columns, csv_reader, find_header
 from gptjax.data.sources.decoding import READ_CHARS
+from gptjax.system import scopes
 
 MAX_RECORD_CHARS = 1 << 26
 MAX_NESTING = 100
@@ -160,11 +161,19 @@ def _too_deep(record: Any) -> bool:
 
 
 def csv_records(place: str, stream: io.TextIOWrapper, tabs_first: bool, data: DataConfig) -> Records:
-    return _bounded(_csv_rows(place, _lines(stream), "\t,;|" if tabs_first else ",;\t|", data))
+    with _long_cells():
+        yield from _bounded(_csv_rows(place, _lines(stream), "\t,;|" if tabs_first else ",;\t|", data))
+
+
+@scopes.shared
+def _long_cells() -> Iterator[None]:
+    """The csv module has one limit for all its readers."""
+    before = csv.field_size_limit(max(csv.field_size_limit(), MAX_RECORD_CHARS))
+    yield
+    csv.field_size_limit(before)
 
 
 def _csv_rows(place: str, lines: Iterator[str], delimiters: str, data: DataConfig) -> Records:
-    csv.field_size_limit(max(csv.field_size_limit(), MAX_RECORD_CHARS))
     head, size = [], 0
     while size < READ_CHARS and (line := next(lines, None)):
         head.append(line)

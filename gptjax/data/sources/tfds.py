@@ -17,11 +17,12 @@ from gptjax.config.data import DataConfig
 from gptjax.data.sources.file import File
 from gptjax.data.sources.local_files import local_files
 from gptjax.data.sources.remote_files import bucket_files
+from gptjax.system import tfds_internals
 from gptjax.system.errors import Error, require
 from gptjax.system.files import as_path, is_remote
-from gptjax.system.gfile import without_tensorflow
 
 
+@tfds_internals.adapted()
 def tfds_files(source: str, data: DataConfig) -> list[File]:
     """The files of `tfds:NAME[/CONFIG][:VERSION][:SPLIT]`, which is built first if need be."""
     match = re.fullmatch(r"tfds:([^:]+(?::[\d*]+\.[\d*]+\.[\d*]+)?)(?::(.+))?", source)
@@ -49,21 +50,18 @@ def tfds_files(source: str, data: DataConfig) -> list[File]:
 def _builder(name: str, folder: str | None) -> Any:
     import tensorflow_datasets as tfds
 
-    # Otherwise it looks for a copy on Cloud Storage, which takes minutes to fail without credentials.
-    tfds.core.utils.gcs_utils._is_gcs_disabled = True
-    if folder:
-        with contextlib.suppress(tfds.core.DatasetNotFoundError):
-            return tfds.core.read_only_builder.builder_from_files(name, data_dir=folder)
+    if folder and (builder := tfds_internals.built_in(folder, name)):
+        return builder
     try:
         builder = tfds.builder(name, data_dir=folder)
         if not builder.is_prepared():
-            with contextlib.redirect_stdout(sys.stderr), without_tensorflow():
+            with contextlib.redirect_stdout(sys.stderr):
                 builder.download_and_prepare(file_format="parquet")  # ArrayRecord is for Linux only.
     except tfds.core.DatasetNotFoundError as error:
-        nearest = re.search(r"Did you mean: .*-> (\S+)", str(error))
+        nearest = tfds_internals.nearest_name(error)
         raise Error(
             f"TensorFlow Datasets has no dataset {name}. Check the name, or set data.tfds_dir to the folder "
-            "it is built in." + (f" Did you mean {nearest[1]}?" if nearest else "")
+            "it is built in." + (f" Did you mean {nearest}?" if nearest else "")
         ) from None
     except Exception as error:  # Each dataset's own code may raise anything.
         raise Error(

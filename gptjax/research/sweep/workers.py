@@ -56,9 +56,9 @@ class Local:
                 require_layout(config, config.model.vocabulary)
 
     def train(self, jobs: list[Job], ended: Callable[[Job, Outcome], None]) -> None:
-        runtime.configure(allocator=False)  # Runs that differ only in seed or data then share compiled programs.
-        for job in jobs:
-            ended(job, _train(job))
+        with runtime.storing_programs():  # Runs that differ only in seed or data then share them.
+            for job in jobs:
+                ended(job, _train(job))
 
 
 def _train(job: Job) -> Outcome:

@@ -1,7 +1,7 @@
 """Sharded, asynchronous Orbax checkpoints: which are whole, which are kept, and what to do with a damaged one."""
 
+import contextlib
 import functools
-import logging
 import operator
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -11,36 +11,26 @@ import jax
 import orbax.checkpoint as ocp
 from etils import epath
 
-from gptjax.system import console, hosts
+from gptjax.system import console, hosts, orbax_internals
 from gptjax.system.errors import Error, require
+from gptjax.system.orbax_internals import first_line, quietly
 
 Tree = TypeVar("Tree")
 
-_COMMITTED = "commit_success.txt"  # Orbax writes it last, on a disk and on a bucket alike.
 _DAMAGED = "damaged.txt"
 _SAVE_SECONDS = 3600
-# Failures that say nothing about the checkpoint itself. Falling back from one would throw good work away.
-_PASSING = (
-    "UNAVAILABLE",
-    "DEADLINE_EXCEEDED",
-    "ABORTED",
-    "RESOURCE_EXHAUSTED",
-    "PERMISSION_DENIED",
-    "UNAUTHENTICATED",
-)
 
 
 class Checkpoints:
     """A folder with one checkpoint a step. Each holds a tree of arrays and a small dict of notes."""
 
+    @quietly()
     def __init__(self, folder: epath.Path) -> None:
         self.folder = folder
         # Weights hardly compress, and the attempt would take cores from training.
         self._handler = ocp.PyTreeCheckpointHandler(use_compression=False)
         self._pending: Future[None] | None = None
         self._notes: dict[int, dict[str, Any]] = {}
-        for name in ("absl", "asyncio"):  # Orbax logs each failure that we report anyway.
-            logging.getLogger(name).setLevel(logging.CRITICAL)
 
     @functools.cached_property
     def _checkpointer(self) -> ocp.AsyncCheckpointer:
@@ -51,9 +41,10 @@ class Checkpoints:
         return sorted(
             int(path.name)
             for path in self._entries()
-            if path.name.isdecimal() and (path / _COMMITTED).exists() and not (path / _DAMAGED).exists()
+            if path.name.isdecimal() and orbax_internals.is_whole(path) and not (path / _DAMAGED).exists()
         )
 
+    @quietly()
     def notes(self, step: int) -> dict[str, Any]:
         if step not in self._notes:
             self._notes[step] = dict(self._checkpointer.metadata(self.folder / str(step)).custom_metadata or {})
@@ -75,19 +66,22 @@ class Checkpoints:
         self.wait()
         notes = self._notes[step] = {**notes, "step": step}
 
-        def finish() -> None:
-            self._checkpointer.wait_until_finished()
+        def finish(quiet: contextlib.ExitStack) -> None:
+            with quiet:
+                self._checkpointer.wait_until_finished()
             if hosts.is_first():
                 kept = {*self.steps()[-keep:], self.best() if keep_best else None}
                 for old in self._entries():
                     if old.name.isdecimal() and int(old.name) < step and int(old.name) not in kept:
-                        _remove(old)
+                        orbax_internals.remove(old)
 
         path, args = self.folder / str(step), ocp.args.PyTreeSave(_as_dicts(tree))
-        self._reporting(lambda: self._checkpointer.save(path, args=args, force=True, custom_metadata=notes))
-        pool = ThreadPoolExecutor(1)
-        self._pending = pool.submit(self._reporting, finish)
-        pool.shutdown(wait=False)
+        with contextlib.ExitStack() as quiet:  # `finish` takes it over, since Orbax works on in the background.
+            quiet.enter_context(quietly())
+            self._reporting(lambda: self._checkpointer.save(path, args=args, force=True, custom_metadata=notes))
+            pool = ThreadPoolExecutor(1)
+            self._pending = pool.submit(self._reporting, functools.partial(finish, quiet.pop_all()))
+            pool.shutdown(wait=False)
 
     @property
     def saving(self) -> bool:
@@ -100,6 +94,7 @@ class Checkpoints:
             pending, self._pending = self._pending, None
             pending.result()
 
+    @quietly()
     def restore(self, step: int, like: Tree) -> Tree:
         """The arrays that `like` describes by shape, type and sharding. It may name only a part of them."""
         target = _as_dicts(like)
@@ -125,7 +120,7 @@ class Checkpoints:
                 tree = self.restore(step, like)
             except Exception as error:
                 self._require_damage(step, error)
-                cause = _first_line(error)
+                cause = first_line(error)
             if hosts.highest(tree is None) == [0] and tree is not None:
                 for damaged, reason in failures.items():
                     console.warn(f"checkpoint {damaged} is damaged ({reason}). Using the one of step {step}.")
@@ -139,31 +134,24 @@ class Checkpoints:
     def clear_unfinished(self) -> None:
         """Removes what a killed save left behind. Only the run's trainer may call this."""
         for path in self._entries():
-            if ".orbax-checkpoint-tmp" in path.name:
+            if orbax_internals.is_temporary(path):
                 path.rmtree()
 
     def _entries(self) -> list[epath.Path]:
         return list(self.folder.iterdir()) if self.folder.exists() else []
 
     def _require_damage(self, step: int, error: BaseException) -> None:
-        root = _root(error)
-        passing = isinstance(root, MemoryError | OSError) and not isinstance(root, FileNotFoundError)
-        if passing or any(word in str(root) for word in _PASSING):
-            raise Error(f"Cannot read checkpoint {step} in {self.folder}: {_first_line(error)}. Try again.") from error
+        if orbax_internals.is_passing(error):  # Falling back would throw good work away.
+            raise Error(f"Cannot read checkpoint {step} in {self.folder}: {first_line(error)}. Try again.") from error
 
     def _reporting(self, work: Callable[[], Any]) -> None:
         try:
             work()
         except Exception as error:
             raise Error(
-                f"Cannot save a checkpoint in {self.folder}: {_first_line(error)}. The older ones are intact. "
+                f"Cannot save a checkpoint in {self.folder}: {first_line(error)}. The older ones are intact. "
                 "Make room or restore access there, and run the same command to resume."
             ) from error
-
-
-def _remove(checkpoint: epath.Path) -> None:
-    (checkpoint / _COMMITTED).unlink(missing_ok=True)  # First, so that half a checkpoint never looks whole.
-    checkpoint.rmtree()
 
 
 def _names(path: Any) -> list[str]:
@@ -177,13 +165,3 @@ def _as_dicts(tree: Any) -> dict[str, Any]:
         *parents, name = _names(path)
         functools.reduce(lambda node, parent: node.setdefault(parent, {}), parents, nested)[name] = leaf
     return nested
-
-
-def _root(error: BaseException) -> BaseException:
-    return _root(error.__cause__) if error.__cause__ else error
-
-
-def _first_line(error: BaseException) -> str:
-    """TensorStore follows its message with pages of bracketed detail."""
-    root = _root(error)
-    return str(root).split("\n")[0].split(" [source locations")[0].split(" [tensorstore")[0][:400] or repr(root)
