@@ -6,6 +6,7 @@ Colab, it goes through that instead, and raises its errors. Its own switches for
 
 import contextlib
 import functools
+import os
 from typing import Any
 
 from etils.epath import backend, gpath, register
@@ -19,7 +20,7 @@ class _Backend(backend._FileSystemSpecBackend):
         return bucket.filesystem()
 
     def fs(self, path: Any) -> Any:
-        return self._client
+        return self._client if os.fspath(path).startswith("gs://") else super().fs(path)  # As after `relative_to`.
 
 
 class BucketPath(gpath.PosixGPath):

@@ -51,5 +51,5 @@ def _root(error: BaseException) -> BaseException:
 @scopes.shared
 def quietly() -> Iterator[None]:
     """Orbax logs each failure that we report anyway."""
-    with scopes.muted_logger("absl"), scopes.muted_logger("asyncio"), scopes.absl_contained():
+    with scopes.muted_logger("absl"), scopes.muted_logger("asyncio"):
         yield

@@ -58,16 +58,3 @@ def muted_logger(name: str) -> Iterator[None]:
         yield
     finally:
         logger.setLevel(before)
-
-
-@shared
-def absl_contained() -> Iterator[None]:
-    """Orbax and TFDS log through absl, which sets the root logger up for good if it finds no handler there."""
-    stand_in = logging.StreamHandler()
-    stand_in.setLevel(logging.WARNING)  # As Python does without a handler.
-    if not logging.root.handlers:
-        logging.root.addHandler(stand_in)
-    try:
-        yield
-    finally:
-        logging.root.removeHandler(stand_in)

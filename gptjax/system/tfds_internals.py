@@ -48,7 +48,6 @@ def adapted() -> Iterator[None]:
         # Otherwise it looks for a copy on Cloud Storage, which takes minutes to fail without credentials.
         scopes.entries(vars(gcs_utils), {"_is_gcs_disabled": True}),
         bucket_path.by_default(),
-        scopes.absl_contained(),
     ):
         yield
 
