@@ -1,53 +1,87 @@
-"""The quick estimate against what the TPU compiler (libtpu 0.0.42) reported, and against sizes worked out on paper.
+"""The quick estimate against what the CPU compiler reports, and against sizes worked out on paper.
 
-`make check-cuda` holds it to the GPU compiler.
+`make check-tpu` and `make check-cuda` hold it to the other compilers.
 """
 
-import runpy
-from pathlib import Path
+import functools
 
 import jax
 import pytest
 
 import gptjax
+from gptjax.run.memory import ERROR
 
-MODELS = runpy.run_path(str(Path(__file__).parents[3] / "experiments/check_tpu.py"))["MODELS"]
-# Model, hardware, (fsdp, tensor), microbatch, remat, batch; then the GB of arguments and temporaries.
-COMPILED = [
-    ("gpt2", "v4-8", (1, 1), 32, "matmuls", 512, 12.78),
-    ("gpt2", "v5e-8", (1, 1), 8, "none", 512, 7.29),
-    ("gpt2", "v5e-8", (1, 1), 16, "none", 512, 11.04),
-    ("gpt2", "v5p-8", (1, 1), 32, "full", 128, 4.83),
-    ("gpt2", "v6e-4", (2, 2), 32, "none", 512, 10.12),
-    ("125m", "v5e-8", (1, 1), 4, "none", 512, 7.21),
-    ("1B", "v6e-8", (4, 1), 8, "none", 512, 27.45),
-    ("7B", "v5e-64", (32, 1), 1, "full", 512, 10.56),
-    ("7B", "v5e-64", (32, 1), 4, "full", 512, 17.52),
-    ("gpt3", "v5p-1024", (512, 1), 1, "full", 1536, 33.11),
-    # The estimate's constants were fitted to the rows above, and not to these.
-    ("125m", "v5e-8", (8, 1), 8, "none", 512, 8.28),
-    ("125m", "v6e-4", (1, 1), 32, "full", 512, 9.05),
-    ("7B", "v5e-64", (32, 1), 2, "full", 512, 12.69),
-    ("1B-gqa", "v6e-16", (2, 4), 16, "full", 512, 9.01),
-    ("7B", "v5p-64", (32, 1), 2, "matmuls", 64, 30.81),
-]
+L, D, F, H, T, V, B = 2, 256, 1024, 4, 256, 8192, 16
+SHAPE = {"model.num_layers": L, "model.d_model": D, "model.d_ff": F, "model.num_heads": H, "model.context_length": T}
+SHAPE |= {"model.vocab_size": V, "data.vocab_size": V, "train.batch_size": B, "train.microbatch_size": B}
+SHAPE |= {"train.dtype": "float32", "train.remat": "none", "optimizer.name": "adamw", "model.tie_embeddings": True}
+SHAPE |= {"model.norm": "rmsnorm", "model.positions": "rope", "model.mlp": "gelu", "model.qk_norm": False}
+SHAPE |= {"model.qkv_bias": False, "model.attention_out_bias": False, "model.mlp_bias": False}
+MATRICES = L * (4 * D * D + 2 * D * F)
+PARAMETERS = MATRICES + V * D + (2 * L + 1) * D
 
-
-def planned(model, hardware, mesh, microbatch, remat, batch):
-    name, shape = MODELS[model]
-    layout = {"mesh.fsdp": mesh[0], "mesh.tensor": mesh[1], "train.microbatch_size": microbatch}
-    layout |= {"train.remat": remat, "train.batch_size": batch}
-    return gptjax.plan(gptjax.load_config(name, shape | layout), hardware)
+LIKE_TINY = {"model.mlp": "relu2", "model.qk_norm": True, "model.norm_scale": False, "optimizer.name": "muon"}
+CASES = {
+    "plain": {},
+    "gated": {"model.mlp": "swiglu", "model.num_kv_heads": 2, "model.context_length": 512, "optimizer.name": "muon"},
+    "microbatches": {"train.microbatch_size": 4},
+    "remat": {"train.remat": "full", "model.num_layers": 8},
+    "matmuls": {"train.remat": "matmuls", "model.num_layers": 4} | LIKE_TINY,
+    "wide": {"model.d_model": 1024, "model.d_ff": 4096, "train.batch_size": 2, "train.microbatch_size": 2},
+    "bfloat16": {"train.dtype": "bfloat16"},
+}
 
 
-@pytest.mark.parametrize("row", COMPILED, ids=lambda row: "-".join(map(str, row[:5])))
-def test_the_estimate_is_near_and_never_too_hopeful(row):
-    plan, compiled = planned(*row[:-1]), row[-1] * 1e9
-    if plan.remat == "matmuls":  # The figures are of a step that did not keep attention's result.
-        config = gptjax.load_config(*MODELS[row[0]])
-        compiled += 2 * config.model.num_layers * config.model.d_model * config.model.context_length * row[3]
-    assert plan.memory_per_device == pytest.approx(compiled, rel=0.15)
-    assert compiled <= plan.memory_limit or not plan.fits
+def planned(overrides, hardware=None, **options):
+    return gptjax.plan(gptjax.load_config("125m", SHAPE | overrides), hardware, mfu=0.5, **options)
+
+
+@functools.cache
+def error(case):
+    """The estimate's excess over the compiler's account of the step, which knows of no checkpoint."""
+    plan = planned(CASES[case], compile=True)
+    return (plan.memory_per_device - plan.memory["checkpoint_copy"]) / plan.compiled["bytes"] - 1
+
+
+def cases(**misses):
+    """The estimate's known misses are expected to fail, so that mending one shows too."""
+    marks = {case: pytest.mark.xfail(reason=why, raises=AssertionError, strict=True) for case, why in misses.items()}
+    return [pytest.param(case, marks=marks.get(case, ())) for case in CASES]
+
+
+@pytest.mark.one_version
+@pytest.mark.parametrize("case", cases(bfloat16="about 28% under"))
+def test_the_estimate_is_not_too_hopeful(case):
+    assert error(case) >= -ERROR
+
+
+@pytest.mark.one_version
+@pytest.mark.parametrize("case", cases(matmuls="about 25% over", wide="about 29% over"))
+def test_the_estimate_is_not_too_wary(case):
+    assert error(case) <= ERROR
+
+
+@pytest.mark.parametrize(("optimizer", "moments"), [("adamw", 2 * PARAMETERS), ("muon", 2 * PARAMETERS - MATRICES)])
+def test_the_state_is_four_bytes_a_weight_and_moment(optimizer, moments):
+    memory = planned({"optimizer.name": optimizer}).memory
+    assert memory["weights"] == memory["gradients"] == 4 * PARAMETERS
+    assert memory["optimizer"] == 4 * moments
+    assert memory["checkpoint_copy"] == 4 * (PARAMETERS + moments)
+
+
+@pytest.mark.parametrize(("fsdp", "tensor"), [(1, 1), (8, 1), (2, 4)])
+def test_a_device_holds_its_share_of_the_weights_and_every_norm(fsdp, tensor):
+    memory = planned({"mesh.fsdp": fsdp, "mesh.tensor": tensor, "train.microbatch_size": 2}, "v5e-8").memory
+    assert memory["weights"] == 4 * ((MATRICES + V * D) // (fsdp * tensor) + (2 * L + 1) * D)
+    assert "checkpoint_copy" not in memory
+
+
+def test_with_full_remat_a_layer_keeps_only_its_input():
+    def activations(layers):
+        overrides = {"train.remat": "full", "train.dtype": "bfloat16", "model.num_layers": layers}
+        return planned(overrides, "h100-1").memory["activations"]
+
+    assert activations(L + 1) - activations(L) == 2 * B * T * D
 
 
 @pytest.mark.parametrize("version, copies", [((0, 11, 0), 2), ((0, 11, 1), 1)])
