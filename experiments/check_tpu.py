@@ -44,6 +44,10 @@ MORE_CASES = [
     ("1B-gqa", "v6e-16", {"mesh.fsdp": 2, "mesh.tensor": 4, "train.remat": "full"}),
     ("7B", "v5p-64", {"train.remat": "matmuls", "train.batch_size": 64}),
     ("gpt3", "v5p-1024", {}),
+    ("gpt3", "v5p-1024", {"mesh.fsdp": 512, "train.microbatch_size": 1, "train.remat": "full"}),
+    ("gpt2", "v5e-8", {"train.microbatch_size": 8}),
+    ("125m", "v5e-8", {"train.microbatch_size": 4}),
+    ("7B", "v5e-64", {"mesh.fsdp": 32, "train.microbatch_size": 1, "train.remat": "full"}),
 ]
 
 
@@ -78,7 +82,7 @@ def check(model, hardware, overrides):
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--all", action="store_true", help="also four larger models, up to GPT-3")
+    parser.add_argument("--all", action="store_true", help="also more layouts and larger models, up to GPT-3")
     os.environ["JAX_PLATFORMS"] = "cpu"
     results = [check(*case) for case in CASES + MORE_CASES * parser.parse_args().all]
     sys.exit(not all(results))

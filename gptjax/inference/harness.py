@@ -4,24 +4,24 @@ import collections
 import contextlib
 import json
 import os
+import random
 import re
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+import numpy as np
 from lm_eval import simple_evaluate
 from lm_eval.api.instance import Instance
 from lm_eval.api.model import TemplateLM
 from lm_eval.models.utils import normalize_gen_kwargs
 from lm_eval.tasks import TaskManager
 
+from gptjax.inference.evaluable import Evaluable
 from gptjax.inference.scoring import Scores, score_groups, sliding_windows
-from gptjax.system import console
+from gptjax.system import console, scopes
 from gptjax.system.errors import Error, did_you_mean, require
-
-if TYPE_CHECKING:
-    from gptjax.inference.language_model import LanguageModel
 
 _BOOTSTRAP_DRAWS = 1000
 _NEUTRAL_OPTIONS = {"num_beams": 1, "repetition_penalty": 1, "min_p": 0}
@@ -30,7 +30,7 @@ _NEUTRAL_OPTIONS = {"num_beams": 1, "repetition_penalty": 1, "min_p": 0}
 class HarnessModel(TemplateLM):
     """A `LanguageModel` as the `model` of `lm_eval.simple_evaluate`."""
 
-    def __init__(self, lm: "LanguageModel") -> None:
+    def __init__(self, lm: Evaluable) -> None:
         super().__init__()
         self.lm, self.requests = lm, 0
 
@@ -97,13 +97,12 @@ def _generation_options(settings: dict[str, Any]) -> dict[str, Any]:
 
 
 def run_tasks(
-    lm: "LanguageModel", tasks: Sequence[str], limit: int | None, num_fewshot: int | None
+    lm: Evaluable, tasks: Sequence[str], limit: int | None, num_fewshot: int | None
 ) -> dict[str, dict[str, Any]]:
     """The metrics of each task and group, with the number of `examples`."""
     model = HarnessModel(lm)
-    os.environ.setdefault("DISABLE_MULTIPROC", "1")  # Its bootstrap would fork, which JAX's threads do not survive.
     try:
-        with contextlib.redirect_stdout(sys.stderr):
+        with _contained():
             outcome = simple_evaluate(
                 model,
                 tasks=list(tasks),
@@ -123,6 +122,17 @@ def run_tasks(
         ) from None
     counts = {task: {"examples": sizes["effective"]} for task, sizes in outcome["n-samples"].items()}
     return {task: _metrics(results) | counts.get(task, {}) for task, results in outcome["results"].items()}
+
+
+@contextlib.contextmanager
+def _contained() -> Iterator[None]:
+    """The harness prints, seeds the global generators, and would fork, which JAX's threads do not survive."""
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(contextlib.redirect_stdout(sys.stderr))
+        stack.callback(random.setstate, random.getstate())
+        stack.callback(np.random.set_state, np.random.get_state())
+        stack.enter_context(scopes.entries(os.environ, {"DISABLE_MULTIPROC": "1"}))
+        yield
 
 
 def _manager(tasks: Sequence[str]) -> TaskManager:
