@@ -36,6 +36,7 @@ CASES = [
     ("gpt2_modern:full", "h100-8", MASKS | {"mesh.fsdp": 2, "mesh.tensor": 2}, 197, 49.4),
     ("125m:full", "h200-8", {"train.dtype": "bfloat16", "train.remat": "full"}, 127, 51.0),
     ("125m:full", "h100-8", {}, 412, 48.2),
+    ("gpt2:full", "h100-8", {"model.sliding_window": 256, "model.window_pattern": "SSSL"}, 115, 49.07),
     ("gpt3", "h100-512", {}, 1350, 7940),
 ]
 

@@ -84,3 +84,13 @@ def test_the_readmes_commands_run(tmp_path, data_file):
             shutil.rmtree(tmp_path / folder, ignore_errors=True)
     assert result.returncode == 0, result.stdout[-6000:]
     assert "--- sample ---" in result.stdout
+
+
+def test_the_manuals_links_lead_somewhere():
+    for page in (ROOT / "README.md", *ROOT.glob("docs/*.md"), *ROOT.glob("experiments/*/README.md")):
+        for target, anchor in re.findall(r"\]\((?!https?:)([^)#\s]*)#?([^)\s]*)\)", page.read_text()):
+            path = page.parent / target if target else page
+            assert path.exists(), f"{page}: {target}"
+            headings = re.findall(r"(?m)^#+ (.*)", path.read_text()) if anchor else []
+            anchors = [re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings]
+            assert not anchor or anchor in anchors, f"{page}: {target}#{anchor}"

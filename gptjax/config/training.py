@@ -102,7 +102,7 @@ class TrainConfig(Extensible):
     keep_best: bool = True
     """Also save and keep the step with the lowest validation loss."""
     init_from: str | None = None
-    """A model to fine-tune. Its shape and tokenizer replace the config's."""
+    """A model to fine-tune. Its shape and tokenizer replace the config's, but for dropout, a block and a window."""
     trainable: tuple[str, ...] = ()
     """Glob patterns over the weights' dotted names, such as `blocks.mlp.*`. The others are frozen. Unset: all train."""
     stop_after: int | None = None

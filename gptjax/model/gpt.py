@@ -51,7 +51,7 @@ class GPT(Model):
             positions_BT = jnp.arange(tokens_BT.shape[1])[None]
 
         table_VD = self.stored_weight("token_embedding", (V, D), "embedding", ("vocab", "embed"))
-        by_product = (self.execution.platform, self.execution.dtype) == ("tpu", "bfloat16")
+        by_product = (self.execution.platform, self.execution.dtype) == ("tpu", "bfloat16") and not self.execution.plain
         x_BTD = (embed_by_product if by_product else embed)(table_VD, tokens_BT)
         if c.positions == "learned":
             table_TD = self.weight("position_embedding", (c.context_length, D), "position", (None, "embed"))
@@ -122,6 +122,7 @@ class Layer(Part):
         """For an attention: softmax attention under the layer's mask, by the fastest kernel."""
         require(("state", self._dotted(None)) in self.place.names, "Only an attention can call layer.attend.")
         place, execution = self.place, self.execution
+        q_BTHE, k_BSKE, v_BSKE = (x.astype(execution.dtype) for x in (q_BTHE, k_BSKE, v_BSKE))
         if place.states is not None:
             cache = Cache(k_BSKE.swapaxes(1, 2), v_BSKE.swapaxes(1, 2))
             return cached_attention(q_BTHE, cache, place.positions_BT, Mask(window=place.mask.window))
@@ -134,7 +135,7 @@ class Layer(Part):
     def _branch(self, name: str, function: Callable[..., jax.Array], x_BTD: jax.Array) -> jax.Array:
         self._claim(name)
         part = Layer(self.config, self.execution, function=function, place=self.place, name=name, parent=self)
-        return self.shard(self.dropout(part(x_BTD)), "batch", None, None)
+        return self.shard(self.dropout(part(x_BTD.astype(self.execution.dtype))), "batch", None, None)
 
 
 def _configured(kind: str, layer: Layer, x: jax.Array, *others: jax.Array) -> jax.Array:

@@ -8,7 +8,7 @@ from typing import Any
 
 from etils import epath
 
-from gptjax.config import flatten
+from gptjax.config import Config, flatten
 from gptjax.storage.run.workdir import FORMAT_VERSION, is_workdir
 from gptjax.system.errors import require
 from gptjax.system.files import PathLike, as_path, read_json
@@ -67,6 +67,8 @@ def read_run(path: epath.Path) -> Run:
         del settings["format_version"]
     else:  # Its sweep has not come to it, or it failed before its first step.
         record, settings = {"data": entry["data"], "starts": []}, entry["settings"]
+    # An earlier release stored no value for the keys that came later, and trained as their defaults do.
+    settings = json.loads(json.dumps(flatten(Config()))) | settings
     metrics = _read_metrics(path / "metrics.jsonl")
     status, message = "unfinished", None
     if metrics and metrics[-1]["step"] == settings["train.steps"]:

@@ -71,8 +71,8 @@ class Blueprint:
         """Traces the objective on stand-ins, which shows its weights and the models that it runs."""
         ids = jnp.zeros((self.config.train.batch_size, self.config.sequence_length), jnp.int32)
         batch = Batch(ids, ids, jnp.ones(ids.shape), ids if self._segmented else None)  # type: ignore[arg-type]
-        keys_B = jax.random.split(key, len(ids))
-        batch = examples(self.config, self.model, batch, keys_B)
+        batch = examples(self.config, self.model, batch, jax.random.split(key, len(ids)))
+        keys_B = jax.random.split(key, len(batch.inputs_BT))
         layer = loss_layer(self.config, self.model, self._stand_in_for_frozen, batch, keys_B)
         return layer.init(key, *self._stand_in(self.model, batch)).get("params", {})
 

@@ -72,8 +72,7 @@ def build_objective(config: Config, model: Model) -> Objective:
 def examples(config: Config, model: Model, batch: Batch, keys_B: jax.Array) -> Batch:
     with extensions.using("objective", config.train):
         made = build_objective(config, model).examples(batch, keys_B)
-        rows = isinstance(made, Batch) and all(len(x) == len(keys_B) for x in jax.tree.leaves(made))
-        require(rows, "`examples` must return a gptjax.Batch with as many rows as it was given.")
+        require(isinstance(made, Batch), f"`examples` must return a gptjax.Batch, not {type(made).__name__}.")
     return made
 
 

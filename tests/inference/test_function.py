@@ -26,8 +26,8 @@ def test_apply_takes_every_transformation(config):
     random = np.random.default_rng(1)
     towards = jax.tree.map(lambda w: np.float32(random.normal(size=w.shape)) / 100, lm.params)
     ahead, behind = (chance(jax.tree.map(lambda w, d, h=h: w + h * d, lm.params, towards)) for h in (0.05, -0.05))
-    slope = jax.jvp(chance, [lm.params], [towards])[1]
-    assert slope == pytest.approx((ahead - behind) / 0.1, rel=0.01)
+    slope = float(jax.jvp(chance, [lm.params], [towards])[1])
+    assert slope == pytest.approx(float(ahead - behind) / 0.1, rel=0.01)
     assert sum(jax.tree.leaves(jax.tree.map(jnp.vdot, jax.grad(chance)(lm.params), towards))) == pytest.approx(
         slope, rel=1e-3
     )

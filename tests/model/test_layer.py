@@ -1,5 +1,7 @@
 """What an extension can do through its layer: rearrange a block, declare weights, log, and add a loss."""
 
+import re
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -150,6 +152,28 @@ def test_a_python_branch_on_the_index_works_unrolled_and_is_explained_under_scan
         small_trainer(model__block="first_only", train__scan_layers=True).lower()
 
 
+@pytest.mark.one_version
+def test_a_trained_model_is_tuned_in_another_block_and_window_if_its_weights_fit(train, unbroken, tmp_path):
+    tuning = {"train__init_from": unbroken, "train__steps": 2, "model__sliding_window": 4}
+    train(tmp_path / "run", model__block="copy", train__stop_after=1, **tuning)
+    assert train(tmp_path / "run", model__block="copy", **tuning).status == "finished"
+    config = gptjax.load(tmp_path / "run").config
+    assert (config.block, config.sliding_window) == ("copy", 4)
+    with pytest.raises(gptjax.Error, match=r"model.block=counting declares other weights"):
+        train(tmp_path / "other", model__block="counting", **tuning)
+
+
+def test_the_configured_parts_compute_in_the_runs_type_whatever_they_are_given():
+    """A weight is float32, and so is whatever is multiplied by one."""
+    gptjax.register("block", "scaled")(lambda layer, x: layer.mlp(layer.attention(x * layer.weight("w", (), "norm"))))
+    gptjax.register("attention", "sharp")(
+        lambda layer, q, k, v, *_: layer.attend(q * layer.weight("w", (), "norm"), k, v)
+    )
+    trainer = small_trainer(model__block="scaled", model__attention="sharp", train__dtype="bfloat16")
+    operands = re.findall(r"dot_general.* : \((.*)\) ->", trainer.lower().as_text())
+    assert operands and not any("f32" in pair for pair in operands)
+
+
 def then(*_):
     return _[-1]
 
@@ -159,9 +183,9 @@ class Unsummed(gptjax.Objective):
         return batch.weights_BT
 
 
-class Halved(gptjax.Objective):
+class Unwrapped(gptjax.Objective):
     def examples(self, batch, keys_B):
-        return jax.tree.map(lambda x: x[:2], batch)
+        return tuple(batch)
 
 
 class Early(gptjax.Objective):
@@ -198,7 +222,7 @@ MISTAKES = {
     r"an Optax transformation": ("optimizer", lambda config, specs: None),
     r"shapes of the weights": ("optimizer", lambda *_: optax.stateless(lambda g, _: jax.tree.map(jnp.sum, g))),
     r"a sum over the targets": ("objective", Unsummed),
-    r"as many rows": ("objective", Halved),
+    r"a gptjax.Batch, not tuple": ("objective", Unwrapped),
     r"Only `loss` can": ("objective", Early),
 }
 

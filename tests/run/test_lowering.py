@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import json
+import re
 
 import jax
 import numpy as np
@@ -22,6 +23,8 @@ CASES = {
     "tpu-float32": ("tpu", "125m", {"train.remat": "full"}, 2),
     "tpu-three-axes": ("tpu", "gpt2_modern", MASKS | {"mesh.fsdp": 2, "mesh.tensor": 2}, 1),
     "tpu-two-axes": ("tpu", "gpt2", {"mesh.fsdp": 2, "train.remat": "matmuls"}, 1),
+    "tpu-window": ("tpu", "125m", {"model.sliding_window": 100}, 1),
+    "cuda-window": ("cuda", "gpt2", {"model.sliding_window": 100}, 1),
     "cuda-two-axes": ("cuda", "gpt2", MASKS | {"mesh.tensor": 2, "train.remat": "matmuls"}, 1),
 }
 ROWS = np.arange(8, dtype=np.float32).reshape(8, 1, 1, 1)
@@ -67,6 +70,11 @@ def test_the_step_lowers_with_the_vendors_attention_both_ways(programs, case):
     assert "num_partitions = 8" in programs[case]
     assert [programs[case].count(kernel) for kernel in KERNELS[platform]] == [forward, 1]
     assert "splash_mha_dq" not in programs[case]  # The one backward kernel gives all three gradients.
+
+
+def test_cudnn_is_told_the_window(programs):
+    lengths = re.findall(r"sliding_window_length\\22: (\d+)", programs["cuda-window"])
+    assert lengths == ["100", "100"]
 
 
 def test_a_tpu_embeds_by_a_product_in_bfloat16(programs):

@@ -117,7 +117,7 @@ def _differing_keys(runs: list[Run]) -> list[str]:
     one_corpus = count([DATA]) == 1
     for key in dict.fromkeys(key for run in runs for key in run.settings):
         matters = shapes_learning(key) or (key.startswith("data.") and not one_corpus)
-        # A key that only some runs have came with an extension or a later version.
+        # A key that only some runs have came with an extension.
         values = {repr(run.settings[key]) for run in runs if key in run.settings}
         if matters and len(values) > 1 and key not in ("seed", *keys, *_FOLLOWING):
             keys.append(key)

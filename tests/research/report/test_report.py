@@ -175,3 +175,14 @@ def test_one_real_run_with_its_samples(unbroken, tmp_path, capsys):
 def test_a_folder_without_runs(tmp_path, capsys, name, message):
     assert main(["report", f"--workdir={tmp_path / name}"]) == 2
     assert message in capsys.readouterr().err
+
+
+def test_a_run_that_lacks_a_later_key_counts_as_having_its_default(tmp_path):
+    old = write_run(tmp_path, 2.0)
+    stored = json.loads((old / "config.json").read_text())
+    del stored["model"]["sliding_window"], stored["train"]["trainable"]
+    (old / "config.json").write_text(json.dumps(stored))
+    write_run(tmp_path, 3.0, {"seed": 1})
+    write_run(tmp_path, 9.0, {"seed": 2, "model.sliding_window": 8})
+    groups = gptjax.report(tmp_path, samples=0).groups
+    assert {group["overrides"]["model.sliding_window"]: group["val_loss"] for group in groups} == {None: 2.5, 8: 9.0}
