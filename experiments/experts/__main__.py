@@ -127,7 +127,7 @@ def plot(models: dict[str, Any], figure: Any) -> None:
     axes = right.subplots()
     for place, (name, model) in enumerate(models.items()):
         axes.plot([place] * len(model["val_losses"]), model["val_losses"], "o", color=COLOURS[name], alpha=0.7)
-    axes.set_xticks(range(len(models)), list(models), fontsize="small")
+    axes.set_xticks(range(len(models)), list(models), rotation=20)
     axes.set(ylabel="Final validation loss, each seed", xlim=(-0.5, len(models) - 0.5))
 
 
