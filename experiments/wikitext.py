@@ -1,4 +1,4 @@
-"""The validation and test articles of WikiText-2 (Merity et al., 2016; CC BY-SA), which two studies train on."""
+"""The validation and test articles of WikiText-2 (Merity et al., 2016; CC BY-SA), for the studies."""
 
 import re
 from pathlib import Path

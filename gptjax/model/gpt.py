@@ -142,7 +142,7 @@ def _configured(kind: str, layer: Layer, x: jax.Array, *others: jax.Array) -> ja
     with extensions.using(kind, layer.config) as function:
         y = function(layer, x, *others)
         shape = getattr(y, "shape", type(y).__name__)
-        require(shape == x.shape, f"It must return an array of its input's shape, {x.shape}, not {shape}.")
+        require(shape == x.shape, f"It must return an array of its input's shape, here {x.shape}, not {shape}.")
     return y.astype(x.dtype)
 
 

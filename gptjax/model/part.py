@@ -9,10 +9,10 @@ import jax
 import jax.numpy as jnp
 from flax import linen as nn
 
-from gptjax.model.weights import Weighted
+from gptjax.model.weights import WEIGHT_AXES, Weighted
 from gptjax.ops import sequence
 from gptjax.ops.mask import Mask
-from gptjax.ops.sharding import RULES, constrain
+from gptjax.ops.sharding import constrain
 from gptjax.system.errors import require
 
 FIGURES, LOSSES = "figures", "losses"  # The Flax collections in which they leave the model.
@@ -62,7 +62,8 @@ class Part(Weighted, kw_only=True):
 
     def shard(self, x: jax.Array, *axes: str | None) -> jax.Array:
         """Says how an activation is split over the devices: by `batch`, a weight's axis or None, for each axis."""
-        require(len(axes) == x.ndim and {*axes} <= {*RULES}, f"The shape {x.shape} cannot have the axes {axes}.")
+        known = len(axes) == x.ndim and {*axes} <= {"batch", *WEIGHT_AXES}
+        require(known, f"The shape {x.shape} cannot have the axes {axes}. Give each 'batch' or one of {WEIGHT_AXES}.")
         return constrain(x, *axes)
 
     def recompute(self, function: Callable[..., jax.Array], *arrays: jax.Array) -> jax.Array:
@@ -127,7 +128,10 @@ class Part(Weighted, kw_only=True):
         require(name not in LOOPS_NAMES, f"The loop logs {name!r} already. Choose another name.")
         self._name_once("figure", name)
         scalar = jnp.asarray(scalar, jnp.float32)
-        require(scalar.ndim == 0, f"{name!r} must be a scalar, but has the shape {scalar.shape}. Take its mean.")
+        require(
+            scalar.ndim == 0,
+            f"{name!r} must be a scalar, not {scalar.shape}. Take its mean, or name each entry.",
+        )
         self._send(collection, name, scalar)
 
     @nn.nowrap

@@ -103,7 +103,7 @@ class Weighted(nn.Module):
         if not self.is_initializing():
             w = scope.get_variable("params", name)
             same = isinstance(w, int8.Int8) or getattr(w, "shape", None) == shape
-            require(same, f"There is no weight {dotted} of shape {shape}. Declare the same in every layer and call.")
+            require(same, f"Layer 0 declared no weight {dotted} of shape {shape}. Declare it so in every layer.")
             return w
         spec = _checked(dotted, WeightSpec(shape, (None,) * len(shape) if axes is None else tuple(axes), role))
         std = _usual_std(self.config, spec) if std is None else std

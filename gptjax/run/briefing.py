@@ -50,6 +50,8 @@ def brief(
         note(sentence)
     if (trained := count_parameters(trainer.blueprint.trained)) < count_parameters(trainer.specs):
         note(f"train.trainable names {trained:,} parameters. The others are frozen.")
+    if own := count_parameters(trainer.specs) - trainer.parameters:
+        note(f"The objective has {own:,} parameters of its own.")
     for name in trainer.blueprint.frozen:
         note(f"The objective also runs {name}, frozen.")
     if trainer.kernel_obstacle:

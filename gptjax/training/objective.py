@@ -33,6 +33,11 @@ class Objective:
 
     def loss(self, x_BTD: jax.Array, head: Head, batch: Batch) -> jax.Array:
         """Summed over the targets, each times its weight. `head.logits(x_BTD)` gives the logits."""
+        require(isinstance(head, Head), "The loss takes a gptjax.Head, such as gptjax.Head(table_VD).")
+        wanted: dict = {"the head's table": (head.table_VD.shape, (self.config.model.vocabulary, x_BTD.shape[-1]))}
+        wanted |= {name: (getattr(batch, name).shape, x_BTD.shape[:2]) for name in ("targets_BT", "weights_BT")}
+        for name, (shape, needed) in wanted.items():
+            require(shape == needed, f"For activations of shape {x_BTD.shape}, {name} must be {needed}, not {shape}.")
         tuning = CHUNK_LOGITS[self.platform], VOCAB_MULTIPLE[self.platform]
         return chunked_cross_entropy(x_BTD, head, batch.targets_BT, batch.weights_BT, self.config.train.z_loss, *tuning)
 
@@ -85,9 +90,13 @@ def loss_layer(
         with extensions.using("objective", config.train):
             objective = build_objective(config, model)
             vars(objective)["_gptjax_lent"] = layer, frozen  # Under a name that no subclass has.
-            total = jnp.asarray(objective.loss(x_BTD, head, batch), jnp.float32)
-            require(total.ndim == 0, f"`loss` must return a sum over the targets, not the shape {total.shape}.")
-        return total
+            total = objective.loss(x_BTD, head, batch)
+            shape = None if total is None else jnp.shape(total)
+            require(
+                shape == (),
+                f"`loss` must return a sum over the targets, not {f'the shape {shape}' if shape else None}.",
+            )
+        return jnp.asarray(total, jnp.float32)
 
     L, positions_1T = config.model.num_layers, jnp.arange(batch.inputs_BT.shape[1])[None]
     place = Place(batch.inputs_BT, positions_1T, Mask(batch.segments_BT), fold_in(keys_B, L + 1), L)

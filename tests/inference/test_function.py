@@ -43,6 +43,7 @@ def test_rounded_models_are_functions_too(quantize, dtype, error):
     assert_close(lm.read_out(seen["residual_LBTD"][-1]), found, atol=error)
 
 
+@pytest.mark.one_version
 def test_activations_are_the_stream_and_the_maps():
     lm = small_model(LLAMA)
     seen, block = lm.activations(TOKENS), jax.device_get(lm.params["blocks"][1])
@@ -65,6 +66,7 @@ def test_an_attention_that_makes_its_own_maps_shows_none():
     assert LanguageModel(stored_model(CLASSIC, attention="own")).activations(TOKENS)["attention_LBHTS"] is None
 
 
+@pytest.mark.one_version
 def test_with_params_makes_a_whole_new_model_and_leaves_the_old(tmp_path):
     lm = small_model(LLAMA)
     before, params = lm.logits(TOKENS), jax.tree.map(np.array, lm.params)
@@ -75,6 +77,7 @@ def test_with_params_makes_a_whole_new_model_and_leaves_the_old(tmp_path):
     np.testing.assert_array_equal(lm.logits(TOKENS), before)
 
 
+@pytest.mark.one_version
 def test_a_trainers_stacked_weights_will_do():
     trainer = small_trainer(model__vocab_size=29)
     lm, params = LanguageModel(stored_model(trainer.config.model)), trainer.initial_state().params

@@ -49,6 +49,7 @@ def registered():
         return optax.identity()
 
 
+@pytest.mark.one_version
 def test_a_copy_of_the_built_in_block_takes_the_same_step_with_dropout():
     ours, theirs = (one_step(small_trainer(model__block=name, model__dropout=0.2)) for name in ("pre_norm", "copy"))
     assert_close(theirs, ours, atol=1e-6)
@@ -89,6 +90,7 @@ def test_sown_values_leave_the_model_and_cost_nothing_unless_asked_for(scan):
     assert "maximum" not in jax.jit(trainer.model.forward).lower(params, tokens).as_text()
 
 
+@pytest.mark.one_version
 def test_a_stack_is_drawn_and_counted_like_a_built_in_matrix():
     shape = {"model__d_model": 64, "model__init_std": 0.02, "model__mup_base_width": 16}
     trainer = small_trainer(model__mlp="stacked", **shape)
@@ -104,6 +106,7 @@ def test_a_stack_is_drawn_and_counted_like_a_built_in_matrix():
     assert trainer.flops_per_token - dense.flops_per_token == 6 * more
 
 
+@pytest.mark.one_version
 def test_a_stack_is_decayed_scaled_by_mup_and_given_to_muon():
     def direction(gradient, **overrides):
         trainer = small_trainer(model__mlp="stacked", model__num_layers=1, **overrides)
@@ -135,6 +138,7 @@ def test_a_stack_is_quantized_exported_and_planned(tmp_path):
     assert plan.weight_bytes["int8"] == sum(w.nbytes for w in jax.tree.leaves(rounded.params))
 
 
+@pytest.mark.one_version
 def test_a_block_may_have_no_weights_and_is_read_anew_when_registered_again():
     gptjax.register("block", "changing")(lambda layer, x: x)
     bare = small_trainer(model__block="changing")
@@ -143,6 +147,7 @@ def test_a_block_may_have_no_weights_and_is_read_anew_when_registered_again():
     assert small_trainer(model__block="changing").parameters == bare.parameters + 3 * 16
 
 
+@pytest.mark.one_version
 def test_a_python_branch_on_the_index_works_unrolled_and_is_explained_under_scan():
     gptjax.register("block", "first_only")(lambda layer, x: x + layer.mlp(x) if layer.index == 0 else x)
     before, after, _ = one_step(small_trainer(model__block="first_only", optimizer__weight_decay=0))
@@ -188,14 +193,29 @@ class Unwrapped(gptjax.Objective):
         return tuple(batch)
 
 
+class Forgetful(gptjax.Objective):
+    def loss(self, x_BTD, head, batch):
+        super().loss(x_BTD, head, batch)
+
+
+class FewRows(gptjax.Objective):
+    def loss(self, x_BTD, head, batch):
+        return super().loss(x_BTD, gptjax.Head(head.table_VD[:5]), batch)
+
+
+class Shortened(gptjax.Objective):
+    def loss(self, x_BTD, head, batch):
+        return super().loss(x_BTD[:, 1:], head, batch)
+
+
 class Early(gptjax.Objective):
     def examples(self, batch, keys_B):
         return then(self.layer, batch)
 
 
 MISTAKES = {
-    r"shape, \(1, 1, 16\), not \(1, 1, 8\)": ("mlp", lambda layer, x: x[..., :8]),
-    r"shape, \(4, 8, 16\), not \(4, 1, 16\)": ("mlp", lambda layer, x: x[:, :1]),
+    r"shape, here \(1, 1, 16\), not \(1, 1, 8\)": ("mlp", lambda layer, x: x[..., :8]),
+    r"shape, here \(4, 8, 16\), not \(4, 1, 16\)": ("mlp", lambda layer, x: x[:, :1]),
     r"not NoneType": ("block", lambda layer, x: None),
     r"not tuple": ("attention", lambda layer, q, k, v, *_: (q, k)),
     r"TypeError: dot_general": ("mlp", lambda layer, x: x @ layer.weight("w", (3, 16), "matrix")),
@@ -223,6 +243,9 @@ MISTAKES = {
     r"shapes of the weights": ("optimizer", lambda *_: optax.stateless(lambda g, _: jax.tree.map(jnp.sum, g))),
     r"a sum over the targets": ("objective", Unsummed),
     r"a gptjax.Batch, not tuple": ("objective", Unwrapped),
+    r"the targets, not None": ("objective", Forgetful),
+    r"table must be \(11, 16\), not \(5, 16\)": ("objective", FewRows),
+    r"targets_BT must be \(4, 7\)": ("objective", Shortened),
     r"Only `loss` can": ("objective", Early),
 }
 

@@ -85,6 +85,7 @@ def test_decoding_follows_the_logits_through_padding_and_a_full_context(lm, plat
             window = [*window, token]
 
 
+@pytest.mark.one_version
 def test_pieces_through_the_cache_give_the_whole_texts_activations(lm):
     tokens, forward = np.array([lm.tokenizer.encode(random_text(40))]), jax.jit(lm.model.forward)
     caches, pieces = lm.model.empty_caches(1, 40), []
@@ -102,6 +103,7 @@ def test_the_state_does_not_grow_with_the_text(lm):
     assert long["attention"] == long["second"] == Cache((2, 4, 128, 8), (2, 4, 128, 8))
 
 
+@pytest.mark.one_version
 def test_a_list_of_plain_caches_still_decodes():
     model, tokens = GPT(dataclasses.replace(CLASSIC, d_model=16, vocab_size=9)), np.arange(6)[None]
     params, caches = jax.jit(model.initial_params)(jax.random.key(0)), Cache.empty(model.config, 1, 6)

@@ -24,6 +24,7 @@ def test_each_layer_sees_what_its_letter_says(lm):
     np.testing.assert_array_equal(maps_LTS, [(behind >= 0) & (behind < window) for window in (5, 12, 5)])
 
 
+@pytest.mark.one_version
 def test_decoding_and_scoring_have_the_same_windows(lm, monkeypatch):
     text = random_text(40)
     text += lm.generate(text, 30, temperature=0)
@@ -36,6 +37,7 @@ def test_decoding_and_scoring_have_the_same_windows(lm, monkeypatch):
     assert_close(lm.score(text[:60]), expected[np.arange(59), ids[1:60]], atol=1e-4)
 
 
+@pytest.mark.one_version
 @pytest.mark.parametrize("layers", [pytest.param(4, marks=pytest.mark.slow), 5])
 def test_a_scan_over_periods_takes_the_unrolled_step(layers):
     shape = {"model__num_layers": layers, "model__sliding_window": 3, "model__window_pattern": "LS"}
@@ -44,6 +46,7 @@ def test_a_scan_over_periods_takes_the_unrolled_step(layers):
     assert scanned.lower().as_text().count("dot_general") < 0.7 * unrolled.lower().as_text().count("dot_general")
 
 
+@pytest.mark.one_version
 def test_an_extensions_attention_is_told_the_window():
     @gptjax.register("attention", "by_hand")
     def by_hand(layer, q, k, v, distance_BTS, visible_BTS):

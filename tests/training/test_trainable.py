@@ -13,6 +13,7 @@ PATTERNS = ["blocks.mlp.*", "final_norm.scale"]
 TRAINED = {f"blocks.mlp.{a}.{b}" for a in ("up", "down") for b in ("kernel", "bias")} | {"final_norm.scale"}
 
 
+@pytest.mark.one_version
 @pytest.mark.parametrize("how", [{}, {"optimizer__name": "muon", "train__microbatch_size": 2, "train__remat": "full"}])
 def test_the_named_weights_take_their_usual_step_and_the_others_none(how):
     how = how | {"optimizer__clip_norm": 0, "optimizer__epsilon": 1e-3}
@@ -29,6 +30,7 @@ def test_the_named_weights_take_their_usual_step_and_the_others_none(how):
     assert f"train.trainable names {size:,}" in str(plan)
 
 
+@pytest.mark.one_version
 def test_the_gradients_norm_is_that_of_what_trains():
     trainer, batch = small_trainer(train__trainable=["head"]), small_batch()
     before, _, found = one_step(trainer)

@@ -185,4 +185,7 @@ def test_a_run_that_lacks_a_later_key_counts_as_having_its_default(tmp_path):
     write_run(tmp_path, 3.0, {"seed": 1})
     write_run(tmp_path, 9.0, {"seed": 2, "model.sliding_window": 8})
     groups = gptjax.report(tmp_path, samples=0).groups
-    assert {group["overrides"]["model.sliding_window"]: group["val_loss_mean"] for group in groups} == {None: 2.5, 8: 9.0}
+    assert {group["overrides"]["model.sliding_window"]: group["val_loss_mean"] for group in groups} == {
+        None: 2.5,
+        8: 9.0,
+    }
