@@ -33,7 +33,7 @@ def measure(args: argparse.Namespace) -> dict[str, Any]:
     if not args.quick:
         kinds[LONG_TWIN] = ("long-twin", {"train.objective": "next_token", "train.steps": LONGER * steps})
     runs: dict[str, list[dict[str, Any]]] = {name: [] for name in kinds}
-    for seed in range(2 if args.quick else SEEDS):
+    for seed in range(1 if args.quick else SEEDS):
         for name, (folder, settings) in kinds.items():
             config = study.load_config(args, data | settings | {"seed": seed})
             runs[name].append(train(config, args.workdir / f"{folder}-{seed}"))
@@ -58,10 +58,11 @@ def train(config: Any, workdir: Path) -> dict[str, Any]:
     return {"val_loss": result.val_loss, "cpu_seconds": clock["seconds"], "metrics": metrics}
 
 
-def difference(losses: list[float], baseline: list[float]) -> tuple[float, float]:
-    """The mean difference, paired by seed, and half of Student's 95% interval."""
+def difference(losses: list[float], baseline: list[float]) -> str:
+    """The mean difference, paired by seed, with Student's 95% interval if there are several seeds."""
     paired = np.subtract(losses, baseline)
-    return paired.mean(), stats.t.ppf(0.975, len(paired) - 1) * stats.sem(paired)
+    interval = f" ± {stats.t.ppf(0.975, len(paired) - 1) * stats.sem(paired):.3f}" if len(paired) > 1 else ""
+    return f"{paired.mean():+.3f}{interval}"
 
 
 def curves(runs: list[dict[str, Any]], key: str) -> tuple[list[int], np.ndarray]:
@@ -76,13 +77,13 @@ def show(results: dict[str, Any], figure: Any) -> None:
     losses = {name: [run["val_loss"] for run in each] for name, each in runs.items()}
     seconds = {name: [run["cpu_seconds"] for run in each] for name, each in runs.items()}
     study.print_table(
-        ["model", "validation loss, by seed", "mean", "less the twin's (95% interval)", "CPU seconds a run"],
+        ["model", "validation loss, by seed", "mean", "minus the twin's (95% interval)", "CPU seconds a run"],
         [
             [
                 name,
                 ", ".join(map("{:.3f}".format, losses[name])),
                 f"{np.mean(losses[name]):.3f}",
-                "" if name == TWIN else "{:+.3f} ± {:.3f}".format(*difference(losses[name], losses[TWIN])),
+                "" if name == TWIN else difference(losses[name], losses[TWIN]),
                 f"{np.mean(seconds[name]):.0f}",
             ]
             for name in runs
@@ -101,7 +102,7 @@ def show(results: dict[str, Any], figure: Any) -> None:
     for name, colour, marker in zip(runs, (study.BLUE, study.ORANGE, study.ORANGE), "oo^", strict=False):
         right.plot(seconds[name], losses[name], marker, color=colour, fillstyle="none", label=name)
     right.set(xlabel="CPU seconds", ylabel="Validation loss, for each seed", xlim=(0, 1.1 * max(seconds[STUDENT])))
-    right.legend(frameon=False)
+    right.legend()
 
 
 if __name__ == "__main__":

@@ -84,7 +84,7 @@ def test_a_share_above_one_is_refused(config, tmp_path):
 @pytest.mark.one_version
 def test_differences_are_paired_by_seed(study):
     """They are 1, 2 and 3, and Student's t for two degrees of freedom is 4.303."""
-    assert study.difference([11, 22, 33], [10, 20, 30]) == pytest.approx((2, 4.303 / 3**0.5), rel=1e-3)
+    assert study.difference([11, 22, 33], [10, 20, 30]) == f"+2.000 ± {4.303 / 3**0.5:.3f}"
 
 
 @pytest.mark.slow
@@ -101,10 +101,10 @@ def test_gpt2_teaches(tmp_path, data_file):
     assert done.returncode == 0, done.stderr
     assert "| --- |" in done.stdout and (tmp_path / "plot.png").read_bytes().startswith(b"\x89PNG")
     runs = json.loads((tmp_path / "results.json").read_text())["runs"]
-    for student, twin in zip(runs["student"], runs["twin"], strict=True):
-        first = student["metrics"][0]
-        assert first["student_loss"] == pytest.approx(twin["metrics"][0]["loss"], abs=1e-4)  # One model, one batch.
-        assert first["student_loss"] == pytest.approx(np.log(50_257), abs=0.1)
-        assert first["teacher_loss"] < 7 and first["divergence"] > 3
-        assert first["loss"] == pytest.approx((first["student_loss"] + first["divergence"]) / 2, rel=1e-5)
-        assert student["val_loss"] < np.log(50_257) and student["cpu_seconds"] > twin["cpu_seconds"]
+    (student,), (twin,) = runs["student"], runs["twin"]
+    first = student["metrics"][0]
+    assert first["student_loss"] == pytest.approx(twin["metrics"][0]["loss"], abs=1e-4)  # One model, one batch.
+    assert first["student_loss"] == pytest.approx(np.log(50_257), abs=0.1)
+    assert first["teacher_loss"] < 7 and first["divergence"] > 3
+    assert first["loss"] == pytest.approx((first["student_loss"] + first["divergence"]) / 2, rel=1e-5)
+    assert student["val_loss"] < np.log(50_257) and student["cpu_seconds"] > twin["cpu_seconds"]
