@@ -62,7 +62,7 @@ def measure(args: argparse.Namespace) -> dict[str, Any]:
 
 
 def passages(lm: gptjax.LanguageModel, paragraphs: Sequence[str], count: int, length: int) -> np.ndarray:
-    """The first `length` tokens of paragraphs from all over the corpus, of those that have lost no rare word."""
+    """The first `length` tokens of evenly spaced paragraphs, of those that have lost no rare word."""
     rows = [lm.tokenizer.encode(" ".join(wikitext.sentences(each))) for each in paragraphs if "<unk>" not in each]
     rows = [row[:length] for row in rows if len(row) >= length]
     if len(rows) < count:
@@ -132,7 +132,7 @@ def show(results: dict[str, Any], figure: Any) -> None:
         axes[key].set_xticks([0, 1], results["removed"])
         axes[key].set(title=TEXTS[key].capitalize(), xlim=(-0.5, 1.5))
     axes["repeats"].set(ylabel="Rise in the loss, nats")
-    axes["fresh"].legend([cross, rings], ["induction heads", "draws of others"], frameon=False, loc="center right")
+    axes["fresh"].legend([cross, rings], ["induction heads", "draws of others"], loc="center right")
 
 
 if __name__ == "__main__":
