@@ -45,9 +45,7 @@ def measure(args: argparse.Namespace) -> dict[str, Any]:
     controls = [other_heads(heads, per_layer, random) for _ in range(size["draws"])]
     removed = {}
     for way, rest_LD in {"zeroed": None, "at rest": extension.resting_outputs(lm, text_BT)}.items():
-        induction, *others = (
-            losses(extension.without_heads(lm, each, per_layer, rest_LD)) for each in [heads, *controls]
-        )
+        induction, *others = (losses(extension.without_heads(lm, each, rest_LD)) for each in [heads, *controls])
         removed[way] = {"induction": induction, "others": others}
     counts = size["repeats"] * (size["period"] - 1), int(echoes_BT.sum()), int((~echoes_BT).sum()), echoes_BT.size
     return {

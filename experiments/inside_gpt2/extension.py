@@ -50,9 +50,10 @@ def induction_scores(lm: gptjax.LanguageModel, tokens_BT: np.ndarray, period: in
 
 
 def without_heads(
-    lm: gptjax.LanguageModel, heads: Iterable[tuple[int, int]], per_layer: int, rest_LD: np.ndarray | None = None
+    lm: gptjax.LanguageModel, heads: Iterable[tuple[int, int]], rest_LD: np.ndarray | None = None
 ) -> gptjax.LanguageModel:
-    """A copy in which these heads, of `per_layer` in each layer, give zeros, or else their parts of `rest_LD`."""
+    """A copy in which these heads give zeros, or else their parts of `rest_LD`."""
+    per_layer = lm.config.num_heads
     params = jax.tree.map(lambda weight: weight, lm.params)  # New dicts around the same arrays.
     for layer, head in heads:
         if not (0 <= layer < len(params["blocks"]) and 0 <= head < per_layer):
@@ -71,7 +72,7 @@ def resting_outputs(lm: gptjax.LanguageModel, tokens_BT: np.ndarray) -> np.ndarr
     inputs_LBD, rest_LD = lm.activations(tokens_BT[:, :1])["residual_LBTD"][:-1, :, 0], []
     for block, x_BD in zip(lm.params["blocks"], inputs_LBD, strict=True):
         norm, value = block["attention_norm"], block["attention"]["value"]
-        x_D = jax.nn.standardize(x_BD, epsilon=1e-5).mean(axis=0) * norm["scale"] + norm["bias"]
+        x_D = jax.nn.standardize(x_BD, epsilon=lm.config.norm_eps).mean(axis=0) * norm["scale"] + norm["bias"]
         rest_LD.append(x_D @ value["kernel"] + value.get("bias", 0))
     return np.array(rest_LD)
 

@@ -40,7 +40,7 @@ def estimate_memory(
 
     copies = _GATHERED_LAYERS * width * _elements(blocks, 1, tensor) // model.num_layers * (fsdp > 1)
     if width == 2 or platform == "cpu":  # In bfloat16; or taken out of their stacks, since a CPU does not scan.
-        copies += width * (weights + frozen) // 4
+        copies += width * (weights + frozen * (width == 2)) // 4
 
     kept, whole = _values_a_token(config, attentions, platform, kernel, tensor, remat)
     each_value = width * microbatch * config.sequence_length

@@ -22,7 +22,7 @@ from gptjax.system.version import __version__
 PACKAGE = Path(__file__).parents[1]
 
 
-def record_start(trainer: Trainer, corpus: Corpus, workdir: Workdir, step: int) -> None:
+def record_start(trainer: Trainer, corpus: Corpus, workdir: Workdir, step: int, frozen: dict[str, str]) -> None:
     resumed = workdir.holds_run()
     packages = ("jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "numpy", "sentencepiece")
     start: dict[str, Any] = {
@@ -46,6 +46,7 @@ def record_start(trainer: Trainer, corpus: Corpus, workdir: Workdir, step: int) 
         "parameters": trainer.parameters,
         "flops_per_token": trainer.flops_per_token,
         "data": {**corpus.summary(), **fingerprints, "in_workdir": in_workdir},
+        "frozen_models": frozen,
         "starts": [*(workdir.read_record()["starts"] if resumed else []), start],
     }
     workdir.write(trainer.config, None if resumed else corpus.tokenizer, record)

@@ -3,11 +3,17 @@
 from dataclasses import replace
 from typing import Any
 
+import jax
+import jax.numpy as jnp
+
 from gptjax.config import Config, flatten, resolve
 from gptjax.data import Corpus
+from gptjax.data.corpus import digest
 from gptjax.data.preparation.vocabulary import TRAINERS
+from gptjax.model import Params
 from gptjax.storage.run.workdir import Workdir
 from gptjax.system.errors import Error
+from gptjax.training.step import State
 
 # How a run is computed, watched and saved. None of it changes what is learned, beyond rounding.
 _MAY_CHANGE = (
@@ -54,6 +60,32 @@ def require_same_data(config: Config, corpus: Corpus, workdir: Workdir) -> None:
         differences = _differences([key for key in new if key.startswith("data.")], old, new)
         sizes = f"{record['train_tokens']:,} training tokens there, {corpus.train_tokens:,} here"
         raise _another_run(workdir, [f"its data differs ({sizes})", *differences])
+
+
+def frozen_fingerprints(state: State) -> dict[str, str]:
+    """Of the models that the objective runs, from their weights where they lie. No mesh changes it."""
+    sums = {name: jax.tree.leaves(_checksums(model.params)) for name, model in (state.frozen or {}).items()}
+    return {name: digest([int(total) for total in each]) for name, each in sums.items()}
+
+
+def require_same_frozen(fingerprints: dict[str, str], workdir: Workdir) -> None:
+    for name, before in workdir.read_record().get("frozen_models", {}).items():
+        if fingerprints.get(name) != before:
+            raise _another_run(workdir, [f"its objective ran {name} with other weights than that has now"])
+
+
+@jax.jit
+def _checksums(params: Params) -> Params:
+    """Each weight's bits, summed in whole numbers with an odd factor for each place."""
+
+    def checksum(w: jax.Array) -> jax.Array:
+        bits = jax.lax.bitcast_convert_type(w, jnp.uint32)
+        for axis in range(w.ndim):
+            bits *= 2 * jax.lax.broadcasted_iota(jnp.uint32, w.shape, axis) + 1
+            bits ^= bits >> 15
+        return bits.sum()
+
+    return jax.tree.map(checksum, params)
 
 
 def _differences(keys: list[str], old: dict[str, Any], new: dict[str, Any]) -> list[str]:

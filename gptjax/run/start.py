@@ -75,7 +75,10 @@ def run(
             return _nothing_left(settled, workdir, start)
         brief(trainer, loader, validation, workdir, asked, stored, start)
         state = trainer.with_frozen(state) if state else trainer.initial_state(_source_params(source, trainer))
-        hosts.on_first(lambda: record_start(trainer, corpus, workdir, start))
+        frozen = resume.frozen_fingerprints(state)
+        if start:
+            hosts.on_first(lambda: resume.require_same_frozen(frozen, workdir))
+        hosts.on_first(lambda: record_start(trainer, corpus, workdir, start, frozen))
 
         log = Log(trainer, workdir, steps, check_claim, on_log)
         tasks = [

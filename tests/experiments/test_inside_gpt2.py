@@ -79,11 +79,11 @@ def test_removed_heads_give_a_constant_and_the_model_is_left_alone(at_rest):
     whole, _, firsts = by_numpy(lm.params)
     whole, expected = losses(whole)[-1], losses(by_numpy(lm.params, heads, firsts * at_rest)[0])[-1]
     assert np.abs(whole - expected).max() > 0.1
-    edited = extension.without_heads(lm, heads, H, extension.resting_outputs(lm, TOKENS) if at_rest else None)
+    edited = extension.without_heads(lm, heads, extension.resting_outputs(lm, TOKENS) if at_rest else None)
     np.testing.assert_allclose(extension.token_losses(edited, TOKENS), expected, atol=1e-4)
     np.testing.assert_allclose(extension.token_losses(lm.with_params(lm.params), TOKENS), whole, atol=1e-4)
     with pytest.raises(gptjax.Error, match=r"no head 1\.4"):
-        extension.without_heads(lm, [(1, H)], H)
+        extension.without_heads(lm, [(1, H)])
 
 
 @pytest.mark.one_version

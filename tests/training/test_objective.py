@@ -1,6 +1,7 @@
 """An objective with weights and figures of its own and a frozen teacher; and that, with experts, on eight devices."""
 
 import json
+import shutil
 import sys
 
 import jax
@@ -8,12 +9,13 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from extended import assert_close, one_step, small_batch, small_trainer
-from runs import finish, metrics, spawn
+from runs import finish, metrics, snapshot, spawn
 from small_models import CLASSIC, log_softmax, stored_model
 
 import gptjax
 from gptjax.data.tokenizers.kinds import CharTokenizer
 from gptjax.inference import LanguageModel
+from gptjax.run.resume import frozen_fingerprints
 
 
 def register():
@@ -102,6 +104,19 @@ def test_a_teacher_that_cannot_read_the_batch_is_refused(teacher, train, tmp_pat
     assert not (tmp_path / "run").exists()
 
 
+@pytest.mark.one_version
+def test_a_resume_refuses_a_teacher_whose_weights_have_changed(teacher, train, unbroken, tmp_path):
+    lm, hinted = gptjax.load(unbroken), {"train__objective": "hinted", "train__teacher": tmp_path / "teacher"}
+    lm.export(tmp_path / "teacher")
+    train(tmp_path / "run", train__stop_after=1, train__steps=6, **hinted)
+    shutil.rmtree(tmp_path / "teacher")
+    lm.with_params(lm.params | {"head": lm.params["head"][::-1]}).export(tmp_path / "teacher")
+    before = snapshot(tmp_path / "run")
+    with pytest.raises(gptjax.Error, match=r"ran \S+teacher with other weights"):
+        train(tmp_path / "run", train__steps=6, **hinted)
+    assert snapshot(tmp_path / "run") == before
+
+
 def test_a_name_that_a_layer_has_too_is_refused(teacher):
     gptjax.register("mlp", "hinting")(lambda layer, x: layer.log("hint", 1) or x)
     with pytest.raises(gptjax.Error, match=r"train.objective=hinted and a layer both log 'hint'"):
@@ -117,13 +132,14 @@ def on_meshes(teacher):
         "data": (8, {"train__microbatch_size": 1}),
         "cube": (8, {"train__microbatch_size": 2, "mesh__fsdp": 2, "mesh__tensor": 2, "train__remat": "full"}),
     }
-    found = {}
+    found, fingerprints = {}, set()
     for name, (devices, layout) in layouts.items():
         trainer = small_trainer(jax.devices()[:devices], model__dropout=0.1, **chosen, **layout)
         found[name] = {key: value.tolist() for key, value in one_step(trainer)[2].items()}
-    state = trainer.initial_state()
+        state = trainer.initial_state()
+        fingerprints.add(frozen_fingerprints(state)[teacher])
     weights = state.params["blocks"]["mlp"]["up"], state.frozen[teacher].params["blocks"]["mlp"]["up"]["kernel"]
-    return found | {"shards": [w.addressable_shards[0].data.shape for w in weights]}
+    return found | {"fingerprints": len(fingerprints), "shards": [w.addressable_shards[0].data.shape for w in weights]}
 
 
 @pytest.mark.slow
@@ -133,6 +149,7 @@ def test_figures_losses_and_the_teacher_are_the_same_on_any_mesh(teacher):
     assert {"busiest", "balance", "hint", "teacher_loss"} < found["one"].keys()
     assert_close(found["data"], found["one"])
     assert_close(found["cube"], found["one"])
+    assert found["fingerprints"] == 1
     assert found["shards"] == [[3, 4, 8, 8], [2, 12, 24]]
 
 
