@@ -12,6 +12,7 @@ import io
 import itertools
 import json
 import pkgutil
+import re
 import tempfile
 from pathlib import Path
 from unittest import mock
@@ -186,4 +187,4 @@ def test_a_rename_or_a_new_required_argument_would_show():
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as scratch:
         lines = {*PINNED.read_text().splitlines(), *surface(), *exports(), *json_fields(Path(scratch))}
-    PINNED.write_text("".join(f"{line}\n" for line in sorted(lines)))
+    PINNED.write_text("".join(f"{line}\n" for line in sorted(lines) if not re.search(INTERNAL, line)))
