@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 import jax
 import jax.numpy as jnp
 
-from gptjax.config import Config
+from gptjax.config import Config, extensions
 from gptjax.config.model import layer_windows
 from gptjax.data import Batch, Tokenizer
 from gptjax.model import Execution, Model, Params, build_model, count_parameters
@@ -69,6 +69,8 @@ class Blueprint:
 
     def declare_objective(self, key: jax.Array) -> Params:
         """Traces the objective on stand-ins, which shows its weights and the models that it runs."""
+        if not extensions.chosen("train", self.config.train):  # Ours has neither, and a trace delays the start.
+            return {}
         ids = jnp.zeros((self.config.train.batch_size, self.config.sequence_length), jnp.int32)
         batch = Batch(ids, ids, jnp.ones(ids.shape), ids if self._segmented else None)  # type: ignore[arg-type]
         batch = examples(self.config, self.model, batch, jax.random.split(key, len(ids)))
