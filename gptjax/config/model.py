@@ -56,14 +56,8 @@ class ModelConfig(Extensible):
     """A learned scale in each norm."""
     embedding_norm: bool = False
     """A norm on the embeddings, before the first block."""
-    block: str = "pre_norm"
-    """`pre_norm` (attention, then the MLP, each after a norm), or an extension."""
     attention: str = "causal"
     """`causal`, or an extension."""
-    sliding_window: int | None = None
-    """How many tokens a token sees, itself included. Unset: all before it."""
-    window_pattern: str | None = None
-    """Letters that repeat over the layers, as in `SSSL`: an `S` layer has the window, an `L` none. Unset: `S`."""
     qk_norm: bool = False
     """RMSNorm on each head's queries and keys, before the rotation."""
     positions: str = "learned"
@@ -80,6 +74,12 @@ class ModelConfig(Extensible):
     """Start the projections onto the residual stream at zero, and the head too unless it is tied."""
     mup_base_width: int | None = None
     """Switches muP on: the `d_model` at which the other settings were tuned. Tune with it on."""
+    block: str = "pre_norm"
+    """`pre_norm` (attention, then the MLP, each after a norm), or an extension."""
+    sliding_window: int | None = None
+    """How many tokens a token sees, itself included. Unset: all before it."""
+    window_pattern: str | None = None
+    """Letters that repeat over the layers, as in `SSSL`: an `S` layer has the window, an `L` none. Unset: `S`."""
 
     def __post_init__(self) -> None:
         sizes = ("num_layers", "d_model", "num_heads", "num_kv_heads", "head_dim", "d_ff", "context_length")

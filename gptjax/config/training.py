@@ -103,8 +103,6 @@ class TrainConfig(Extensible):
     """Also save and keep the step with the lowest validation loss."""
     init_from: str | None = None
     """A model to fine-tune. Its shape and tokenizer replace the config's, but for dropout, a block and a window."""
-    trainable: tuple[str, ...] = ()
-    """Glob patterns over the weights' dotted names, such as `blocks.mlp.*`. The others are frozen. Unset: all train."""
     stop_after: int | None = None
     """Pause after this step. The schedule still spans `steps`."""
     sample_prompts: tuple[str, ...] = ("",)
@@ -113,6 +111,8 @@ class TrainConfig(Extensible):
     """The length of those samples; 0 for none."""
     wandb_project: str | None = None
     """Also log to this Weights & Biases project."""
+    trainable: tuple[str, ...] = ()
+    """Glob patterns over the weights' dotted names, such as `blocks.mlp.*`. The others are frozen. Unset: all train."""
 
     def __post_init__(self) -> None:
         sizes = ("steps", "batch_size", "microbatch_size", "sequence_length", "attention_block", "eval_tokens")

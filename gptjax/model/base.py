@@ -71,6 +71,19 @@ class Model(Weighted):
         parts = tuple(extensions.find(kind, self.config) for kind in ("block", "attention", "mlp"))
         return _declarations(self.clone(execution=Execution(self.execution.dtype)), parts)
 
+    def declare_blocks(self, block: nn.Module, *inputs: Any) -> tuple:
+        """While initializing: draws the block's weights for each layer. Returns its result and its collections."""
+        keys = jax.random.split(self.make_rng("params"), self.config.num_layers)
+        # Some operations, such as a ragged product, take a layer's axis only if all their operands have one.
+        inputs_L = jax.tree.map(lambda x: jnp.broadcast_to(x, (len(keys), *x.shape)), inputs)
+        found: Any = jax.vmap(block.init_with_output)(keys, *inputs_L)
+        stacked = map_declared(lambda w: w.replace(axes=("layers", *w.axes)), found[1].pop("params", {}))
+        self.put_variable("params", "blocks", stacked)
+        return jax.tree.map(lambda y_L: y_L[0], found[0]), found[1]
+
+    def layers(self) -> list[Params]:
+        return unstack(self.get_variable("params", "blocks", {}), self.config.num_layers)
+
     def blocks(self, block: Callable[..., Part], x_BTD: jax.Array, place: Place, caches: Caches | None) -> tuple:
         """Runs `block(config, execution, place=...)` for each layer, with weights that are stored stacked.
 
@@ -96,15 +109,11 @@ class Model(Weighted):
 
         outputs: Any
         if self.is_initializing():
-            keys = jax.random.split(self.make_rng("params"), c.num_layers)
-            x_LBTD, outputs = jax.vmap(lambda key: part(0, None).init_with_output(key, x_BTD))(keys)
-            stacked = map_declared(lambda w: w.replace(axes=("layers", *w.axes)), outputs.pop("params", {}))
-            self.put_variable("params", "blocks", stacked)
-            x_BTD = x_LBTD[0]
+            x_BTD, outputs = self.declare_blocks(part(0, None), x_BTD)
         elif scan:
             x_BTD, outputs = _scanned(run, x_BTD, self.get_variable("params", "blocks", {}), c)
         else:
-            layers, each = unstack(self.get_variable("params", "blocks", {}), c.num_layers), []
+            layers, each = self.layers(), []
             states = caches and [{"attention": s} if isinstance(s, Cache) else dict(s) for s in caches]
             for index, window in enumerate(layer_windows(c)):
                 x_BTD, output = run(x_BTD, layers[index], index, window, states[index] if states else None)

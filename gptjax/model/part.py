@@ -7,6 +7,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import linen as nn
 
 from gptjax.model.weights import WEIGHT_AXES, Weighted
@@ -45,8 +46,8 @@ class Part(Weighted, kw_only=True):
 
     @property
     def index(self) -> Any:
-        """The block's number, from 0. Under scan it is an array."""
-        return self.place.index
+        """The block's number, from 0. Under scan it is traced, so Python cannot branch on it."""
+        return np.int32(self.place.index) if isinstance(self.place.index, int) else self.place.index
 
     @property
     def tokens_BT(self) -> jax.Array:

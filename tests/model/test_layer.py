@@ -179,6 +179,20 @@ def test_the_configured_parts_compute_in_the_runs_type_whatever_they_are_given()
     assert operands and not any("f32" in pair for pair in operands)
 
 
+@pytest.mark.one_version
+def test_sparse_experts_may_use_ragged_products():
+    @gptjax.register("mlp", "sparse")
+    def sparse(layer, x_BTD):
+        x_ND, w_EDD = x_BTD.reshape(-1, 16), layer.weight("w", (2, 16, 16), "matrix")
+        expert_N = (x_ND[:, 0] > 0).astype(jnp.int32)
+        order_N = jnp.argsort(expert_N)
+        y_ND = jax.lax.ragged_dot(x_ND[order_N], w_EDD, jnp.bincount(expert_N, length=2))[jnp.argsort(order_N)]
+        layer.log("error", jnp.abs(y_ND - jnp.einsum("nd,nde->ne", x_ND, w_EDD[expert_N])).max())
+        return y_ND.reshape(x_BTD.shape) / (1 + layer.index.astype(jnp.float32))
+
+    assert one_step(small_trainer(model__mlp="sparse"))[2]["error"].max() < 1e-5
+
+
 def then(*_):
     return _[-1]
 
