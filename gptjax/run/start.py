@@ -111,12 +111,15 @@ def with_source_model(config: Config) -> tuple[Config, Tokenizer | None]:
 
 
 def require_layout(config: Config, vocab_size: int) -> None:
-    """Refuses what does not divide or cannot fit. Before the data is prepared, give the smallest vocabulary."""
-    if vocab_size == 1 and extensions.chosen("train", config.train):  # What it declares may rest on the true size.
-        return
+    """Refuses what does not divide or cannot fit. Before the data is prepared, give the smallest vocabulary.
+
+    An extension's objective is left out, since what it declares may rest on the true vocabulary.
+    """
+    if extensions.chosen("train", config.train) and extensions.setting(config.train, "trainable"):
+        return  # The patterns may name the objective's weights.
+    model, train = replace(config.model, vocab_size=vocab_size), replace(config.train, objective="next_token")
     with console.muted():
-        blueprint = Blueprint(replace(config, model=replace(config.model, vocab_size=vocab_size)))
-        Layouts(blueprint, Devices.of(jax.devices())).require_room()
+        Layouts(Blueprint(replace(config, model=model, train=train)), Devices.of(jax.devices())).require_room()
 
 
 def _source_model(init_from: str, workdir: Workdir, stored: Config | None) -> "StoredModel":

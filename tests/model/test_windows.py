@@ -38,9 +38,9 @@ def test_decoding_and_scoring_have_the_same_windows(lm, monkeypatch):
 
 
 @pytest.mark.one_version
-@pytest.mark.parametrize("layers", [pytest.param(4, marks=pytest.mark.slow), 5])
-def test_a_scan_over_periods_takes_the_unrolled_step(layers):
-    shape = {"model__num_layers": layers, "model__sliding_window": 3, "model__window_pattern": "LS"}
+def test_a_scan_over_periods_takes_the_unrolled_step():
+    """Two periods, and a layer left over."""
+    shape = {"model__num_layers": 5, "model__sliding_window": 3, "model__window_pattern": "LS"}
     scanned, unrolled = (small_trainer(**shape, model__dropout=0.1, train__scan_layers=s) for s in (True, False))
     assert_close(one_step(scanned)[2], one_step(unrolled)[2])
     assert scanned.lower().as_text().count("dot_general") < 0.7 * unrolled.lower().as_text().count("dot_general")

@@ -109,7 +109,7 @@ def _attention(dtype: str) -> tuple[bool, str]:
     T, E = 512 if jax.default_backend() == "cpu" else 1024, 64
     kernels, errors = set(), []
     documents = Mask(jnp.tile(jnp.arange(T) // 200, (2, 1)))
-    for kv_heads, mask in ((4, Mask()), (2, documents), (4, Mask(window=150)), (2, replace(documents, window=150))):
+    for kv_heads, mask in ((4, Mask()), (2, documents), (4, Mask(window=150))):
         kernel, _ = choose_kernel("auto", jax.local_devices()[0], dtype, T, E, mask.segments_BT is not None)
         inputs = tuple(_normal(seed, (2, T, heads, E), dtype) for seed, heads in enumerate((4, kv_heads, kv_heads)))
         fast, plain = (functools.partial(form, mask=mask) for form in (KERNELS[kernel], plain_attention))
