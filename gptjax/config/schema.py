@@ -95,8 +95,8 @@ def build(section: type[Section], values: Any, prefix: str = "") -> Section:
             unknown.append(key)
     if unknown:
         raise unknown_key(f"{prefix}{unknown[0]}")
-    checked = defaults | checked
-    ours = {key: value for key, value in checked.items() if key in typing.get_type_hints(section)}
+    checked, fields = defaults | checked, typing.get_type_hints(section)
+    ours = {key: value for key, value in checked.items() if key in fields}
     extra = sorted((key, value) for key, value in checked.items() if key in defaults or key not in ours)
     return section(**ours, **({"extra": tuple(extra)} if extra else {}))
 

@@ -29,7 +29,7 @@ UNROLLED_LAYERS = 24  # Beyond this, compiling every block takes longer than sca
 
 
 class Trainer:
-    """The compiled parts of a run, with no files and no loop.
+    """The compiled parts of a run, with no work directory and no loop.
 
     `config.model.vocab_size` must be set. `devices` may be ones that JAX can only compile for, and
     `segmented` says that batches will carry document boundaries.

@@ -62,14 +62,16 @@ def open_native(folder: ModelFolder) -> StoredModel:
         fields = [(rows, columns), (rows,)] + ([] if spec.role == "matrix" else [(columns,), (columns,)])
         return {f"{name}.{field}": shape for field, shape in zip(Int8._fields, fields, strict=False)}
 
+    specs_of_part = functools.cache(functools.partial(part_specs, config))
+
     @functools.cache
     def part(layer: int | None) -> Tensors:
-        tensors, specs = Tensors(folder, [part_file(layer)]), part_specs(config, layer is not None)
+        tensors, specs = Tensors(folder, [part_file(layer)]), specs_of_part(layer is not None)
         tensors.expect({key: shape for name, spec in specs.items() for key, shape in shapes(name, spec).items()})
         return tensors
 
     def read(name: str, layer: int | None) -> Weight:
-        keys = shapes(name, part_specs(config, layer is not None)[name])
+        keys = shapes(name, specs_of_part(layer is not None)[name])
         arrays = [part(layer).read(key, int8=key == f"{name}.values") for key in keys]
         return arrays[0] if name in keys else Int8(*arrays)
 
