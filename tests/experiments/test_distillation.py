@@ -2,13 +2,11 @@
 
 import importlib
 import json
-import subprocess
-import sys
 from pathlib import Path
 
-import huggingface_hub
 import numpy as np
 import pytest
+from hub import run_study_of_gpt2
 from small_models import log_softmax
 
 import gptjax
@@ -90,16 +88,7 @@ def test_differences_are_paired_by_seed(study):
 @pytest.mark.slow
 @pytest.mark.optimized
 def test_gpt2_teaches(tmp_path, data_file):
-    for name in ("wikitext2_valid.txt", "wikitext2_test.txt"):
-        data_file(name)
-    try:
-        huggingface_hub.hf_hub_download("openai-community/gpt2", "model.safetensors")
-    except (OSError, huggingface_hub.errors.HfHubHTTPError) as error:
-        pytest.skip(f"needs GPT-2 from the Hugging Face Hub: {error}")
-    command = [sys.executable, "-m", "experiments.distillation", "--quick", f"--workdir={tmp_path}"]
-    done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr
-    assert "| --- |" in done.stdout and (tmp_path / "plot.png").read_bytes().startswith(b"\x89PNG")
+    run_study_of_gpt2("distillation", tmp_path, data_file)
     runs = json.loads((tmp_path / "results.json").read_text())["runs"]
     (student,), (twin,) = runs["student"], runs["twin"]
     first = student["metrics"][0]

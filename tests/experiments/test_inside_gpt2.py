@@ -1,14 +1,11 @@
 """The three tools against NumPy and formulas on a tiny model, and the study on GPT-2 against transformers."""
 
 import json
-import subprocess
-import sys
-from pathlib import Path
 
-import huggingface_hub
 import jax
 import numpy as np
 import pytest
+from hub import run_study_of_gpt2
 from small_models import CLASSIC, log_softmax, small_model
 
 import gptjax
@@ -104,16 +101,7 @@ def test_an_echo_is_a_pair_that_came_before():
 @pytest.mark.optimized
 def test_gpt2_copies_with_five_heads(tmp_path, data_file):
     """The expected values are those of transformers 5.27.1 on PyTorch 2.13, in float32, with hooks on the heads."""
-    for name in ("wikitext2_valid.txt", "wikitext2_test.txt"):
-        data_file(name)
-    try:
-        huggingface_hub.hf_hub_download("openai-community/gpt2", "model.safetensors")
-    except (OSError, huggingface_hub.errors.HfHubHTTPError) as error:
-        pytest.skip(f"needs GPT-2 from the Hugging Face Hub: {error}")
-    command = [sys.executable, "-m", "experiments.inside_gpt2", "--quick", f"--workdir={tmp_path}"]
-    done = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr
-    assert "| --- |" in done.stdout and (tmp_path / "plot.png").read_bytes().startswith(b"\x89PNG")
+    run_study_of_gpt2("inside_gpt2", tmp_path, data_file)
     results = json.loads((tmp_path / "results.json").read_text())
 
     lens = [49.293, 9.387, 8.696, 8.216, 7.92, 7.622, 6.772, 6.32, 5.411, 5.205, 4.77, 3.513, 2.568]

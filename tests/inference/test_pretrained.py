@@ -3,11 +3,11 @@
 import subprocess
 import sys
 
-import huggingface_hub
 import jax
 import numpy as np
 import pytest
 from extended import manual_code
+from hub import require_hub
 from runs import metrics
 from safetensors import safe_open
 
@@ -34,13 +34,6 @@ GREEDY = {
         "\tif n == 0:\n\t\treturn 0\n\tif n == 1:\n\t\treturn ",
     ],
 }
-
-
-def require_hub(name):
-    try:
-        return huggingface_hub.hf_hub_download(name, "model.safetensors")
-    except (OSError, huggingface_hub.errors.HfHubHTTPError) as error:
-        pytest.skip(f"needs {name} from the Hugging Face Hub: {error}")
 
 
 def wikitext_loss(lm, data_file):
