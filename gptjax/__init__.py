@@ -4,6 +4,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from gptjax.system.errors import Error as Error
+from gptjax.system.errors import Outage as Outage
 from gptjax.system.version import __version__ as __version__
 
 if TYPE_CHECKING:
@@ -59,7 +60,7 @@ _HOMES = {
     "tpu_devices": "system.hardware",
     "train": "api",
 }
-__all__ = ["Error", *_HOMES]
+__all__ = ["Error", "Outage", *_HOMES]
 
 
 def __getattr__(name: str) -> Any:

@@ -11,7 +11,7 @@ from typing import NoReturn
 from gptjax import __version__
 from gptjax.config import extensions
 from gptjax.system.console import printable
-from gptjax.system.errors import Error, did_you_mean
+from gptjax.system.errors import Error, Outage, did_you_mean
 
 COMMANDS = ("train", "prepare", "plan", "sample", "eval", "export", "sweep", "report", "fit", "check")
 _OVERRIDE = "--config."
@@ -87,6 +87,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except BrokenPipeError:  # The reader, such as `head`, has seen enough.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141
+    except Outage as error:
+        print(f"Error: {printable(str(error))}", file=sys.stderr)
+        return 75
     except Error as error:
         message = str(error)
     except OSError as error:

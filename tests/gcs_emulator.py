@@ -34,7 +34,8 @@ class Emulator(ThreadingHTTPServer):
         super().__init__(("127.0.0.1", 0), Handler)
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.buckets, self.uploads, self.downloads = {}, {}, []
-        self.refusals = {}  # By bucket: the status and the message that answer every request.
+        # By bucket: a function of a request's method and path. It may sleep, or return a status and a message to fail.
+        self.meddlers = {}
         self.lock, self.generations = threading.Lock(), itertools.count(time.time_ns() // 1000)
 
     def handle_error(self, request, client_address):
@@ -58,8 +59,11 @@ class Handler(BaseHTTPRequestHandler):
         self.body = self.rfile.read(size := int(self.headers.get("Content-Length", 0)))
         if len(self.body) < size:
             raise ConnectionError
+        match = ROUTE.fullmatch(url.path)
+        meddle = self.server.meddlers.get(match and match[2])
+        refusal = meddle and meddle(self.command, unquote(self.path))
         with self.server.lock:
-            status, content = self.route(url.path)
+            status, content = failure(*refusal) if refusal else self.route(match)
         if isinstance(content, dict):
             content, self.extra["Content-Type"] = json.dumps(content).encode(), "application/json"
         self.send_response(status)
@@ -70,13 +74,10 @@ class Handler(BaseHTTPRequestHandler):
 
     do_GET = do_POST = do_PUT = do_DELETE = serve
 
-    def route(self, path):
-        match = ROUTE.fullmatch(path)
+    def route(self, match):
         if not match or match[2] not in self.server.buckets:
             return failure(404, "The specified bucket does not exist.")
         bucket, name = match[2], unquote(match[4])
-        if bucket in self.server.refusals:
-            return failure(*self.server.refusals[bucket])
         objects = self.server.buckets[bucket]
         if match[1] == "/upload":
             return self.upload(bucket)

@@ -44,6 +44,8 @@ class Corpus:
     weights: tuple[float, ...] = ()
     validation: Tokens = dataclasses.field(default=Tokens([]), repr=False)
     document_masks: bool = False
+    validations: tuple[Tokens, ...] = dataclasses.field(default=(), repr=False)
+    """The validation tokens of each source. `validation` joins those that differ."""
 
     @property
     def complete(self) -> bool:
@@ -111,6 +113,7 @@ def _open(folder: epath.Path, data: DataConfig, tokenizer: Tokenizer | None) -> 
         weights=weights,
         validation=Tokens([shard for shards in distinct for shard in shards], fill),
         document_masks=masks,
+        validations=tuple(Tokens(val, fill) for _, val in splits),
     )
 
 

@@ -74,4 +74,5 @@ def _read(number: int, on_device: dict[str, jax.Array]) -> dict[str, Any]:
     metrics = {name: value.tolist() for name, value in jax.device_get(on_device).items()}
     vital = {name: metrics[name] for name in ("loss", "learning_rate", "grad_norm")}
     require_finite(number, vital)
-    return vital | metrics
+    unscored = {} if metrics.pop("any_scored") else {"loss": None}  # Every target was masked.
+    return vital | metrics | unscored

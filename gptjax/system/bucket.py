@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from gptjax.system import scopes
-from gptjax.system.errors import Error
+from gptjax.system.errors import Error, Outage
 
 
 def filesystem() -> Any:
@@ -34,10 +34,20 @@ def reaching(path: object) -> Iterator[None]:
     except Exception as error:
         if not (on_bucket and _is_the_clients(error)):
             raise
+        failure = f"Cannot use {path} ({type(error).__name__}: {' '.join(str(error).split())})."
+        if _may_pass(error):
+            raise Outage(f"{failure} The bucket or the network is down. Run the same command again later.") from None
         raise Error(
-            f"Cannot use {path} ({type(error).__name__}: {' '.join(str(error).split())}). Check the bucket's name "
-            "and your credentials (gcloud auth application-default login)."
+            f"{failure} Check the bucket's name and your credentials (gcloud auth application-default login)."
         ) from None
+
+
+def _may_pass(error: Exception) -> bool:
+    import aiohttp
+
+    status = getattr(error, "code", None)
+    busy = isinstance(status, int) and (status in (408, 429) or status >= 500)
+    return busy or isinstance(error, ConnectionError | TimeoutError | aiohttp.ClientError)
 
 
 def _is_the_clients(error: Exception) -> bool:

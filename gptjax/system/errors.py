@@ -1,4 +1,4 @@
-"""The one exception for mistakes that a user can put right."""
+"""The exceptions for what a user can put right, or wait out."""
 
 import difflib
 import numbers
@@ -7,6 +7,10 @@ from collections.abc import Iterable
 
 class Error(Exception):
     """A user's mistake. The message names the cause and the fix; the command line exits with 2."""
+
+
+class Outage(Error):
+    """A failure that may pass by itself, such as a bucket's or the network's. The command line exits with 75."""
 
 
 def require(condition: object, message: str) -> None:

@@ -17,7 +17,7 @@ from jax.experimental.compilation_cache import compilation_cache
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 
 from gptjax.system import console, runtime
-from gptjax.system.errors import Error, require
+from gptjax.system.errors import Error, Outage, require
 
 HEARTBEAT_SECONDS = 60  # When a process has been silent for this long, JAX ends the others.
 POLL_SECONDS = 0.5
@@ -140,7 +140,7 @@ def on_first(work: Callable[[], Any]) -> Any:
         try:
             outcome.set_result({"result": work()})
         except (Error, OSError) as error:
-            outcome.set_result({"error": str(error)})
+            outcome.set_result({"error": str(error), "passing": isinstance(error, Outage)})
         except BaseException as error:
             outcome.set_exception(error)
 
@@ -154,7 +154,7 @@ def on_first(work: Callable[[], Any]) -> Any:
         (size,) = highest(len(message))
     reply = json.loads(bytes(highest(*message.ljust(size, b"\0"))))
     if "error" in reply:
-        raise Error(reply["error"])
+        raise (Outage if reply["passing"] else Error)(reply["error"])
     return reply["result"]
 
 

@@ -125,9 +125,9 @@ def train_step(
 
     # A batch with every target masked teaches nothing, so momentum and decay must not act on it either.
     before = trained(config, state.params), state.optimizer
-    params, moments = jax.lax.cond(batch.weights_BT.any(), update, lambda *same: same, *before)
+    params, moments = jax.lax.cond(scored := batch.weights_BT.any(), update, lambda *same: same, *before)
     state = state._replace(step=step, params=replaced(state.params, params), optimizer=moments)
-    return state, metrics | {"learning_rate": rate, "grad_norm": norm}
+    return state, metrics | {"learning_rate": rate, "grad_norm": norm, "any_scored": scored.astype(jnp.int32)}
 
 
 def evaluation_sums(

@@ -27,7 +27,7 @@ COMMIT = "a" * 40
 )
 @pytest.mark.parametrize("use", ["load", "export", "source", "tokenizer", "train"])
 def test_a_bucket_that_refuses_gets_one_message(use, status, message, bucket, gcs_server, run_file, caplog):
-    gcs_server.refusals[bucket.removeprefix("gs://")] = status, message
+    gcs_server.meddlers[bucket.removeprefix("gs://")] = lambda *_: (status, message)
     place = f"{bucket}/a"
     with pytest.raises(gptjax.Error, match=f"Cannot use {place} .*gcloud auth"):
         {
