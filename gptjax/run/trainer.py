@@ -113,13 +113,17 @@ class Trainer:
 
     def evaluate(self, params: Params, batches: Iterable[Batch], token_bytes: np.ndarray) -> tuple[float, float]:
         """The loss in nats a token and in bits a byte, over this host's rows of batches of `pass_size`."""
+        nats, tokens, text_bytes = self.evaluation_sums(params, batches, token_bytes).tolist()
+        return float(nats / max(tokens, 1)), float(nats / np.log(2) / max(text_bytes, 1))
+
+    def evaluation_sums(self, params: Params, batches: Iterable[Batch], token_bytes: np.ndarray) -> np.ndarray:
+        """The nats, the tokens and the bytes that `evaluate` divides."""
         with jax.set_mesh(self.mesh):
             sums = [
                 self._score(params, self.put(batch, self.pass_size), index * self.pass_size, token_bytes)
                 for index, batch in enumerate(batches)
             ]
-        nats, tokens, text_bytes = np.array(jax.device_get(sums), np.float64).sum(axis=0).tolist()
-        return float(nats / max(tokens, 1)), float(nats / np.log(2) / max(text_bytes, 1))
+        return np.array(jax.device_get(sums), np.float64).sum(axis=0)
 
     def _build(self, model: ModelConfig, remat: str) -> tuple[Model, str | None]:
         """The model as these devices should compute it, and why its attention is not their own, if it isn't."""
