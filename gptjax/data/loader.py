@@ -4,20 +4,22 @@ import collections
 import hashlib
 import itertools
 import math
-from collections.abc import Generator, Iterator
+from collections.abc import Callable, Generator, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from gptjax.data.corpus import Corpus
-from gptjax.data.shards import UNSCORED
+from gptjax.data.shards import UNSCORED, Tokens
+from gptjax.data.tokenizers.kinds import Tokenizer
 from gptjax.system.errors import require
 
 _PREFETCH = 2
 _READ_TOKENS = 1 << 14
 _MIXTURE_PERIOD = 1 << 16
 _FEISTEL_ROUNDS = 6
+_FEW_TOKENS = 1024  # To validate a source on.
 
 Array = Any  # NumPy's as it is loaded, and JAX's inside a step.
 
@@ -29,6 +31,14 @@ class Batch(NamedTuple):
     """1 where a target is scored, else 0."""
     segments_BT: Array | None
     """With document masks, tokens attend only to those with their own number."""
+
+
+class Figures(NamedTuple):
+    loss: float
+    bits_per_byte: float | None
+    tokens: int
+    bytes: int
+    loss_by_source: list[float | None] | None
 
 
 def _batch(stored_BT: np.ndarray, corpus: Corpus) -> Batch:
@@ -141,27 +151,85 @@ class TrainLoader:
         return max(steps * self.batch_size * share / self._windows(i)[0] for i, share in enumerate(shares))
 
 
-class ValidationSet:
-    """Fixed windows: the whole validation split if it has at most `max_tokens` targets, else a spread."""
+class _Windows:
+    """Of one validation split: all of it if it has at most `max_tokens` targets, else a spread."""
 
-    def __init__(self, corpus: Corpus, *, context_length: int, max_tokens: int) -> None:
-        corpus.require_complete()
-        self.corpus, self.context_length = corpus, context_length
-        targets = corpus.val_tokens - 1
-        count = max(1, max_tokens // context_length)
-        self.whole = targets <= max(max_tokens, context_length)
+    def __init__(self, corpus: Corpus, split: Tokens, length: int, stride: int, max_tokens: int) -> None:
+        self._corpus, self._split, self._length, self._overlap = corpus, split, length, length - stride
+        targets = max(0, len(split) - 1)
+        count = max(1, (max_tokens - self._overlap) // stride)
+        self.whole = targets <= max(max_tokens, length)
         if self.whole:
-            self._starts = np.arange(0, targets, context_length)
+            self._starts = np.arange(0, max(1, targets - self._overlap), stride)
         else:
-            self._starts = np.arange(count) * (targets // context_length) // count * context_length
-        self.tokens = targets if self.whole else count * context_length
-        if any(shard.dtype.itemsize == 4 for shard in corpus.validation.shards):  # It may hold prompts.
+            self._starts = np.arange(count) * ((targets - self._overlap) // stride) // count * stride
+        self.tokens = targets if self.whole else count * stride + self._overlap
+        if any(shard.dtype.itemsize == 4 for shard in split.shards):  # It may hold prompts.
             self.tokens = sum(int(np.count_nonzero(batch.weights_BT)) for batch in self.batches(256))
-            require(self.tokens, "The validation windows hold only prompts. Raise train.eval_tokens.")
 
     def batches(self, batch_size: int, rows: np.ndarray | None = None) -> Iterator[Batch]:
-        """Batches of one shape, or the given rows of each. Rows of weight 0 fill up the last."""
-        starts = np.append(self._starts, [self.corpus.val_tokens] * (-len(self._starts) % batch_size))
+        starts = np.append(self._starts, [len(self._split)] * (-len(self._starts) % batch_size))
         for starts_B in starts.astype(np.int64).reshape(-1, batch_size):
-            chosen = starts_B if rows is None else starts_B[rows]
-            yield _batch(self.corpus.validation.read(chosen, self.context_length + 1), self.corpus)
+            chosen_B = starts_B if rows is None else starts_B[rows]
+            stored_BT = self._split.read(chosen_B, self._length + 1)
+            stored_BT[chosen_B > 0, : self._overlap + 1] |= UNSCORED  # They are the window before's.
+            yield _batch(stored_BT, self._corpus)
+
+
+class ValidationSet:
+    """Fixed windows with up to `max_tokens` targets, which a mixture's sources share equally, and their figures.
+
+    A `stride` below `context_length` makes the windows overlap.
+    """
+
+    def __init__(self, corpus: Corpus, *, context_length: int, max_tokens: int, stride: int | None = None) -> None:
+        corpus.require_complete()
+        self.corpus, self.context_length = corpus, context_length
+        splits = corpus.validations or (corpus.validation,)
+        names = [tuple(shard.digest for shard in split.shards) for split in splits]  # Sources may share a split.
+        distinct = sorted(dict(zip(names, splits, strict=True)).items(), key=lambda item: len(item[1]))
+        parts = {}
+        for index, (name, split) in enumerate(distinct):  # What a small split leaves goes to the larger ones.
+            share = max_tokens // (len(distinct) - index)
+            parts[name] = _Windows(corpus, split, context_length, stride or context_length, share)
+            max_tokens -= min(share, len(split) - 1)
+        self._by_source, self._parts = [parts[name] for name in names], [p for p in parts.values() if p.tokens]
+        self.whole = all(part.whole for part in parts.values())
+        self.tokens = sum(part.tokens for part in self._parts)
+        require(self.tokens, "The validation windows hold only prompts. Raise train.eval_tokens.")
+
+    @property
+    def mixed(self) -> bool:
+        """Whether its sources have different splits."""
+        return len(set(self._by_source)) > 1
+
+    def batches(self, batch_size: int, rows: np.ndarray | None = None) -> Iterator[Batch]:
+        """Batches of one shape, or the given rows of each. Rows of weight 0 fill up each split's last."""
+        return (batch for part in self._parts for batch in part.batches(batch_size, rows))
+
+    def doubts(self) -> list[str]:
+        """A sentence for each source of a mixture that has little validation text."""
+        return [
+            f"Source {index} of the mixture has {weight:.0%} of the weight, but {part.tokens:,} tokens to validate on"
+            f"{'' if part.tokens else ', so the loss leaves it out'}. A higher data.val_fraction helps."
+            for index, (weight, part) in enumerate(zip(self.corpus.weights, self._by_source, strict=True))
+            if self.mixed and part.tokens < (_FEW_TOKENS if part.whole else 1)
+        ]
+
+    def score(
+        self, sums: Callable[[Iterator[Batch]], np.ndarray], batch_size: int, rows: np.ndarray | None = None
+    ) -> Figures:
+        """`sums` gives the nats, tokens and bytes of some batches. Each source counts by its weight."""
+        found = {part: sums(part.batches(batch_size, rows)) for part in self._parts}
+        means = {part: total / total[1] for part, total in found.items() if total[1]}
+        weighted = (w * means[p] for w, p in zip(self.corpus.weights, self._by_source, strict=True) if p in means)
+        nats, weight, size = sum(weighted, np.zeros(3)).tolist()
+        _, tokens, total_size = np.sum(list(found.values()), axis=0).tolist()
+        by_source = [float(means[part][0]) if part in means else None for part in self._by_source]
+        bits = bits_per_byte(self.corpus.tokenizer, nats, size)
+        return Figures(nats / (weight or 1), bits, round(tokens), round(total_size), by_source if self.mixed else None)
+
+
+def bits_per_byte(tokenizer: Tokenizer, nats: float, size: float) -> float | None:
+    """None for a lossy tokenizer, whose nats do not pay for all of the text."""
+    return nats / size / math.log(2) if size and tokenizer.lossless else None

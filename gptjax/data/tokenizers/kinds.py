@@ -5,6 +5,7 @@ import hashlib
 import itertools
 import json
 import re
+import string
 from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
 from typing import Any
@@ -24,6 +25,8 @@ _BYTE_PIECE = re.compile(r"<0x[0-9A-F]{2}>")
 # The libraries slow down, and take hundreds of bytes a character, on long texts.
 _CHUNK_CHARS = 8192
 CONTEXT_CHARS = 16
+# What normalisers fold and vocabularies lack: case, whitespace, accents, compatibility forms and rare scripts.
+_PROBE = f"A  b\tc\r\n\n {string.printable[:94]} É \ufb01 \uff21 Жук 龘 ᚠ \U00010000 \U0001f9a4 z"
 
 
 class Tokenizer:
@@ -40,6 +43,16 @@ class Tokenizer:
     @property
     def vocab_size(self) -> int:
         return len(self.token_bytes)
+
+    @cached_property
+    def lossless(self) -> bool:
+        """Whether the ids tell all of a text. If not, a loss leaves out what they hide, and gives no bits a byte."""
+        if self.kind not in ("sentencepiece", "huggingface"):
+            return self.kind != "word"  # It drops the whitespace, and may have `<unk>`.
+        try:
+            return self.decode(self.encode(_PROBE)).removeprefix(" ") == _PROBE
+        except Exception:  # The tokenizers library raises nothing narrower for a character that it lacks.
+            return False
 
     def encode(self, text: str) -> list[int]:
         """Adds no special tokens, and takes text that spells one as ordinary text."""
