@@ -7,6 +7,7 @@ from typing import Any
 
 from gptjax.cli import flags
 from gptjax.cli.output import print_json, print_table
+from gptjax.system import console
 from gptjax.system.errors import require
 
 EXAMPLE = "gptjax eval --model=openai-community/gpt2 --data=test.txt --stride=512"
@@ -14,7 +15,12 @@ EXAMPLE = "gptjax eval --model=openai-community/gpt2 --data=test.txt --stride=51
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
     flags.add_model(parser)
-    flags.add_dtype(parser)
+    parser.add_argument(
+        "--dtype",
+        choices=["float32", "bfloat16"],
+        help="of the activations, and the weights unless they are int8 (default: float32; on prepared data, as the "
+        "run computed)",
+    )
     what = parser.add_mutually_exclusive_group(required=True)
     what.add_argument("--data", metavar="SOURCE", help="a file, folder, glob, URL, named dataset or prepared folder")
     what.add_argument("--tasks", metavar="A,B", help="harness task names or YAML files, between commas")
@@ -22,9 +28,14 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
         "--limit", type=int, metavar="N", help="only this many tokens of --data, or examples of each task"
     )
     parser.add_argument(
-        "--window", type=int, metavar="N", help="tokens seen at once (default: the context, up to 1024)"
+        "--window", type=int, metavar="N", help="tokens seen at once (default: the run's own, or else the context)"
     )
     parser.add_argument("--stride", type=int, metavar="N", help="how far the window slides (default: its whole width)")
+    parser.add_argument(
+        "--document_masks",
+        action=argparse.BooleanOptionalAction,
+        help="keep prepared documents from seeing one another (default: as the run did)",
+    )
     parser.add_argument("--text_field", metavar="NAME", help="the column of --data that holds the text")
     parser.add_argument(
         "--num_fewshot", type=int, metavar="N", help="solved examples before each of a task's (default: its own)"
@@ -34,20 +45,26 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> None:
     from gptjax.inference import load
 
-    options = {key: getattr(args, key) for key in ("window", "stride", "text_field")}
+    options = {key: getattr(args, key) for key in ("stride", "text_field", "document_masks")}
     for key, value in options.items():
         require(args.tasks is None or value is None, f"--{key} goes with --data, not --tasks. Leave it out.")
     require(args.data is None or args.num_fewshot is None, "--num_fewshot goes with --tasks, not --data. Leave it out.")
-    lm = load(args.model, checkpoint=args.checkpoint, quantize=args.quantize, dtype=args.dtype)
+    lm = load(args.model, checkpoint=args.checkpoint, quantize=args.quantize, dtype=args.dtype or "float32")
     if args.tasks is None:
-        result = dataclasses.asdict(lm.evaluate(args.data, limit=args.limit, **options))
+        result = dataclasses.asdict(
+            lm.evaluate(args.data, limit=args.limit, window=args.window, dtype=args.dtype, **options)
+        )
         if args.json:
             print_json(result)
         else:
-            print_table(list(result), [[_rounded(value) for value in result.values()]])
+            shown = {name: _rounded(value) for name, value in result.items() if value is not None and name != "notes"}
+            print_table(list(shown), [list(shown.values())])
+        for note in result["notes"]:
+            console.note(note)
         return
     tasks = [task.strip() for task in args.tasks.split(",") if task.strip()]
-    results = lm.evaluate_tasks(tasks, limit=args.limit, num_fewshot=args.num_fewshot)
+    results = lm.evaluate_tasks(tasks, limit=args.limit, num_fewshot=args.num_fewshot, window=args.window)
+    console.note(f"The model scored with a window of {args.window or lm.window:,} tokens.")
     if args.json:
         for task, metrics in results.items():
             print_json({"task": task, **metrics})
@@ -65,4 +82,6 @@ def _rows(task: str, metrics: dict[str, Any]) -> Iterator[list[Any]]:
 
 
 def _rounded(value: Any) -> Any:
+    if isinstance(value, list):
+        return " ".join(_rounded(each) or "none" for each in value)
     return "" if value is None else f"{value:.4f}" if isinstance(value, float) else value

@@ -13,6 +13,8 @@ from gptjax.system import console
 from gptjax.system.errors import Error, require
 
 EXAMPLE = 'gptjax sample --model=runs/tiny --prompt="def " --temperature=0.8 --top_k=40'
+MOST_SAMPLES = 1_000_000
+MOST_PROMPT_BYTES = 16_000_000
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
@@ -41,13 +43,15 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> None:
     from gptjax.inference.language_model import check_options, load
 
-    require(args.num_samples > 0, f"--num_samples={args.num_samples} must be 1 or more.")
+    require(0 < args.num_samples <= MOST_SAMPLES, f"--num_samples={args.num_samples} must be 1 to {MOST_SAMPLES:,}.")
     check_options(**_options(args))  # Refuses bad values before a long load.
     lm = load(args.model, checkpoint=args.checkpoint, quantize=args.quantize, dtype=args.dtype)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # A model can write what the locale cannot.
     if args.prompt not in (None, "-"):
         _sample(lm, args.prompt, args)
+    elif sys.stdin is None:
+        raise Error("There is no --prompt, and stdin is closed. Give one of them.")
     elif sys.stdin.isatty():
         _converse(lm, args)
     else:
@@ -79,7 +83,8 @@ def _read_stdin() -> str:
     """The text without a last line break, which `echo` and editors add."""
     from gptjax.data.sources.decoding import encoding_of
 
-    content = sys.stdin.buffer.read()
+    content = sys.stdin.buffer.read(MOST_PROMPT_BYTES + 1)
+    require(len(content) <= MOST_PROMPT_BYTES, f"The prompt is over {console.size(MOST_PROMPT_BYTES)}. Give its end.")
     try:
         return io.TextIOWrapper(io.BytesIO(content), encoding_of(content, "utf-8")).read().removesuffix("\n")
     except UnicodeError as error:

@@ -37,7 +37,7 @@ class Continuation:
             return text[: min(found)]
         if self._pending:
             return ""
-        begun = (n for stop in self._stops for n in range(1, len(stop)) if text.endswith(stop[:n]))
+        begun = (n for stop in self._stops for n in range(1, min(len(stop), len(text) + 1)) if text.endswith(stop[:n]))
         certain = len(text) - (0 if last else max(begun, default=0))
         self._held = text[certain:]
         return text[:certain]

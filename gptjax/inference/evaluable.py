@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Any, Protocol
 
 from gptjax.config import ModelConfig
+from gptjax.config.measure import Measure
 from gptjax.data import Tokenizer
 from gptjax.model import Model, Params
 
@@ -12,6 +13,11 @@ class Evaluable(Protocol):
     config: ModelConfig
     tokenizer: Tokenizer
     params: Params
+    model: Model
+    measure: Measure | None
+
+    @property
+    def window(self) -> int: ...
 
     @property
     def causal_model(self) -> Model: ...

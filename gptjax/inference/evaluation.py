@@ -1,20 +1,25 @@
-"""A model's loss on a source of text, with each token scored once."""
+"""A model's loss on a source of text, or on prepared data as training validates, with each token scored once."""
 
 import dataclasses
 import math
 from collections.abc import Iterable, Iterator
+from typing import Any
 
 import numpy as np
 
 from gptjax.config import DataConfig
-from gptjax.data import is_prepared, open_corpus, read_documents
-from gptjax.data.shards import UNSCORED
+from gptjax.config.training import DTYPES
+from gptjax.data import is_prepared, read_documents
+from gptjax.data.loader import Figures, bits_per_byte
 from gptjax.inference.evaluable import Evaluable
-from gptjax.inference.scoring import Window, score_groups, sliding_windows
+from gptjax.inference.revalidation import Revalidation
+from gptjax.inference.scoring import Window, computing_in, score_groups, sliding_windows
 from gptjax.system import console
-from gptjax.system.errors import require, require_count
+from gptjax.system.errors import require, require_choice, require_count
 
-LONGEST_DEFAULT_WINDOW = 1024
+LONGEST_DEFAULT_WINDOW = 1024  # For a model that no run of ours trained.
+LARGEST_LIMIT = 10**15
+LOSSY = "This tokenizer loses some of a text, so there are no bits per byte. Compare only with its own losses."
 _TOKENS_AT_ONCE = 16_384
 
 
@@ -23,59 +28,90 @@ class Evaluation:
     loss: float
     """Nats a token."""
     perplexity: float
-    bits_per_byte: float
+    bits_per_byte: float | None
+    """None if the tokenizer is lossy."""
     tokens: int
     """How many were scored."""
     bytes: int
     """The UTF-8 size of those tokens."""
+    window: int
+    stride: int
+    document_masks: bool
+    """Whether documents were kept from seeing one another."""
+    dtype: str
+    loss_by_source: list[float | None] | None
+    """Of a mixture, whose `loss` weights them."""
+    notes: list[str]
+    """What a reader of the figures must know, such as how they differ from those of the model's run."""
 
-    def __getitem__(self, name: str) -> float:
+    def __getitem__(self, name: str) -> Any:
         return dataclasses.asdict(self)[name]
 
 
-def evaluate(lm: Evaluable, data: DataConfig, limit: int | None, window: int | None, stride: int | None) -> Evaluation:
-    context = lm.config.context_length
-    for name, value in (("limit", limit), ("window", window), ("stride", stride)):
-        if value is not None:
-            require_count(name, value)
-    width = window or min(context, LONGEST_DEFAULT_WINDOW)
-    require(width <= context, f"window={width} exceeds the model's context. Use {context} or less.")
-    require((stride or width) <= width, f"stride={stride} would skip tokens. Use the window's {width} or less.")
+def evaluate(
+    lm: Evaluable,
+    data: DataConfig,
+    limit: int | None,
+    window: int | None,
+    stride: int | None,
+    masks: bool | None,
+    dtype: str | None,
+) -> Evaluation:
+    require_limit(limit)
+    width = checked_window(lm, window)
+    if window is None and not lm.measure:
+        width = min(width, LONGEST_DEFAULT_WINDOW)
+    require_count("stride", step := width if stride is None else stride)
+    require(step <= width, f"stride={stride} would skip tokens. Use the window's {width} or less.")
+    require_choice("dtype", dtype or DTYPES[0], DTYPES)
 
-    nats, tokens, size = 0.0, 0, 0
-    windows = _windows(_documents(lm, data), limit or math.inf, width, stride or width)
+    if is_prepared(data.source):
+        require(data.text_field is None, f"{data.source} is prepared, so it has no columns. Leave text_field out.")
+        again = Revalidation(lm, data.source, limit, width, step, masks, dtype)
+        figures, masks, dtype, notes = again.score(), again.masks, again.dtype, again.notes()
+    else:
+        require(masks is not False, "Documents of a text never see one another. To pack them, prepare the text first.")
+        masks, dtype = True, dtype or lm.model.execution.dtype
+        figures, notes = _score_text(lm, data, limit, width, step, dtype), []
+        if lm.measure:
+            notes.append(
+                "This is not the run's own measure: it scores the text as given, each document alone. For the "
+                "validation loss, name the run's prepared data, which is data.path in its run.json."
+            )
+    notes += [LOSSY] * (not lm.tokenizer.lossless)
+    loss, bits, tokens, size, by_source = figures
+    with np.errstate(over="ignore"):
+        return Evaluation(loss, float(np.exp(loss)), bits, tokens, size, width, step, masks, dtype, by_source, notes)
+
+
+def require_limit(limit: int | None) -> None:
+    if limit is not None:
+        require_count("limit", limit)
+        require(limit <= LARGEST_LIMIT, f"limit must be at most {LARGEST_LIMIT:,}. Leave it out to score everything.")
+
+
+def checked_window(lm: Evaluable, window: int | None) -> int:
+    width, context = lm.window if window is None else window, lm.config.context_length
+    require_count("window", width)
+    require(width <= context, f"window={width} exceeds the model's context. Use {context} or less.")
+    return width
+
+
+def _score_text(lm: Evaluable, data: DataConfig, limit: int | None, width: int, stride: int, dtype: str) -> Figures:
+    nats, tokens, size, model = 0.0, 0, 0, computing_in(lm.causal_model, dtype)
+    documents = ((lm.opening_token, lm.tokenizer.encode_pieces(pieces)) for pieces in read_documents(data))
     with console.Progress("Evaluating", limit) as progress:
 
         def report(count: int) -> None:
             progress.update(tokens + count, f"{tokens + count:,} tokens")
 
-        for batch in _batches(windows):
-            plain = [Window((np.array(w.tokens, np.uint32) & ~UNSCORED).tolist(), w.scored) for w in batch]
-            [scores] = score_groups(lm.causal_model, lm.params, [plain], report)
-            targets = np.concatenate([w.tokens[-w.scored :] for w in batch])
-            counted = targets < UNSCORED
-            nats -= float(scores.log_probs[counted].sum(dtype=np.float64))
-            tokens += int(counted.sum())
-            size += int(lm.tokenizer.token_bytes[targets[counted]].sum())
-    require(size, f"There is no text in {data.source}. Check the source.")
-    return Evaluation(nats / tokens, float(np.exp(nats / tokens)), nats / size / math.log(2), tokens, size)
-
-
-def _documents(lm: Evaluable, data: DataConfig) -> Iterator[tuple[int, Iterable[np.ndarray]]]:
-    """Each one's unscored first token, and the pieces of the rest. Prepared data gives its validation split."""
-    if not is_prepared(data.source):
-        yield from ((lm.opening_token, lm.tokenizer.encode_pieces(pieces)) for pieces in read_documents(data))
-        return
-    corpus = open_corpus(data.source)
-    require(
-        corpus.tokenizer.fingerprint == lm.tokenizer.fingerprint,
-        f"{data.source} was prepared with another tokenizer than the model's. Name the text that it came from.",
-    )
-
-    def read(start: int, count: int) -> np.ndarray:
-        return corpus.validation.read(np.array([start]), min(count, corpus.val_tokens - start))[0]
-
-    yield int(read(0, 1)[0]), (read(at, _TOKENS_AT_ONCE) for at in range(1, corpus.val_tokens, _TOKENS_AT_ONCE))
+        for batch in _batches(_windows(documents, limit or math.inf, width, stride)):
+            [scores] = score_groups(model, lm.params, [batch], report)
+            nats -= float(scores.log_probs.sum(dtype=np.float64))
+            tokens += len(scores.log_probs)
+            size += int(lm.tokenizer.token_bytes[np.concatenate([w.tokens[-w.scored :] for w in batch])].sum())
+    require(tokens, f"There is no text in {data.source}. Check the source.")
+    return Figures(nats / tokens, bits_per_byte(lm.tokenizer, nats, size), tokens, size, None)
 
 
 def _windows(

@@ -19,20 +19,22 @@ from lm_eval.models.utils import normalize_gen_kwargs
 from lm_eval.tasks import TaskManager
 
 from gptjax.inference.evaluable import Evaluable
+from gptjax.inference.evaluation import LOSSY, checked_window
 from gptjax.inference.scoring import Scores, score_groups, sliding_windows
 from gptjax.system import console, scopes
 from gptjax.system.errors import Error, did_you_mean, require
 
 _BOOTSTRAP_DRAWS = 1000
 _NEUTRAL_OPTIONS = {"num_beams": 1, "repetition_penalty": 1, "min_p": 0}
+_PER_TEXT = ("bits_per_byte", "byte_perplexity", "word_perplexity")  # They take the nats to pay for all of a text.
 
 
 class HarnessModel(TemplateLM):
-    """A `LanguageModel` as the `model` of `lm_eval.simple_evaluate`."""
+    """A `LanguageModel` as the `model` of `lm_eval.simple_evaluate`. It scores `window` tokens at a time."""
 
-    def __init__(self, lm: Evaluable) -> None:
+    def __init__(self, lm: Evaluable, window: int | None = None) -> None:
         super().__init__()
-        self.lm, self.requests = lm, 0
+        self.lm, self.window, self.requests = lm, checked_window(lm, window), 0
 
     @property
     def eot_token_id(self) -> int:
@@ -74,7 +76,7 @@ class HarnessModel(TemplateLM):
 
     def _score(self, pairs: list[tuple[list[int], list[int]]]) -> list[Scores]:
         self.requests += len(pairs)
-        width, total = self.lm.config.context_length, sum(len(answer) for _, answer in pairs)
+        width, total = self.window, sum(len(answer) for _, answer in pairs)
         groups = [list(sliding_windows(context + answer, len(context), width, width)) for context, answer in pairs]
         with console.Progress("Scoring", total) as progress:
             return score_groups(
@@ -97,10 +99,10 @@ def _generation_options(settings: dict[str, Any]) -> dict[str, Any]:
 
 
 def run_tasks(
-    lm: Evaluable, tasks: Sequence[str], limit: int | None, num_fewshot: int | None
+    lm: Evaluable, tasks: Sequence[str], limit: int | None, num_fewshot: int | None, window: int | None
 ) -> dict[str, dict[str, Any]]:
     """The metrics of each task and group, with the number of `examples`."""
-    model = HarnessModel(lm)
+    model = HarnessModel(lm, window)
     try:
         with _contained():
             outcome = simple_evaluate(
@@ -121,7 +123,13 @@ def run_tasks(
             f"Cannot set up {', '.join(tasks)} ({cause}). Check the task's file, and that its data can be reached."
         ) from None
     counts = {task: {"examples": sizes["effective"]} for task, sizes in outcome["n-samples"].items()}
-    return {task: _metrics(results) | counts.get(task, {}) for task, results in outcome["results"].items()}
+    found = {task: _metrics(results) | counts.get(task, {}) for task, results in outcome["results"].items()}
+    per_text = [(metrics, name) for metrics in found.values() for name in metrics if name.startswith(_PER_TEXT)]
+    if per_text and not lm.tokenizer.lossless:
+        console.note(LOSSY)
+        for metrics, name in per_text:
+            metrics[name] = None
+    return found
 
 
 @contextlib.contextmanager

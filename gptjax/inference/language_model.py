@@ -1,5 +1,6 @@
 """The object that `gptjax.load` returns."""
 
+import contextlib
 import copy
 import functools
 import importlib.util
@@ -13,16 +14,21 @@ import jax.numpy as jnp
 import numpy as np
 
 from gptjax.config import DataConfig, build
+from gptjax.config.measure import Measure
 from gptjax.inference import evaluation, function, probes, scoring
 from gptjax.inference.continuation import Continuation
 from gptjax.inference.decoding import LONGEST_BURST, Decoder
 from gptjax.inference.sampling import Sampler
 from gptjax.model import Execution, Model, Params, build_model, count_parameters
 from gptjax.storage.models import Export, export_model, open_model
+from gptjax.storage.run.workdir import Workdir, is_workdir
 from gptjax.storage.stored import StoredModel, read_from
 from gptjax.system import console
 from gptjax.system.errors import Error, require, require_choice, require_count
 from gptjax.system.files import PathLike
+
+MOST_NEW_TOKENS = 10_000_000
+MOST_SHOTS = 10_000
 
 
 def load(
@@ -35,16 +41,25 @@ def load(
     """
     name = getattr(dtype, "__name__", str(dtype))  # Also of jnp.bfloat16, or of an array's dtype.
     require_choice("dtype", name, ["float32", "bfloat16"])
-    return LanguageModel(open_model(model, checkpoint).quantized(quantize), name)
+    return LanguageModel(open_model(model, checkpoint).quantized(quantize), name, _measure(model))
+
+
+def _measure(model: PathLike) -> Measure | None:
+    if not is_workdir(model):
+        return None
+    run, data = Workdir(model), None
+    with contextlib.suppress(Error, KeyError, TypeError):  # The model is of use without its record.
+        data = run.read_record()["data"]["fingerprint"]
+    return Measure.of(run.read_config(), data, str(run.path))
 
 
 class LanguageModel:
-    def __init__(self, stored: StoredModel, dtype: str = "float32") -> None:
+    def __init__(self, stored: StoredModel, dtype: str = "float32", measure: Measure | None = None) -> None:
         self.config, self.tokenizer, self.quantization = stored.config, stored.tokenizer, stored.quantization
         self.dtype, self._weight_dtype = dtype, "float32" if stored.quantization else dtype
         self.model = build_model(stored.config, Execution(dtype, platform=jax.default_backend()))
         self.params = stored.read_layers(self._weight_dtype)
-        self._start_id = stored.start_id
+        self._start_id, self.measure = stored.start_id, measure
 
     def __repr__(self) -> str:
         computing = "" if self.dtype == self._weight_dtype else f", computing in {self.dtype}"
@@ -53,6 +68,11 @@ class LanguageModel:
     @functools.cached_property
     def parameters(self) -> int:
         return count_parameters(self.model.specs())
+
+    @property
+    def window(self) -> int:
+        """The tokens that it sees at once when it scores: its run's `train.sequence_length`, or else its context."""
+        return self.measure.window if self.measure else self.config.context_length
 
     @property
     def start_tokens(self) -> list[int]:
@@ -106,7 +126,7 @@ class LanguageModel:
         require(not unknown, f"generate has no option {', '.join(unknown)}.")
         require_count("batch_size", batch_size)
         sampler, stops = check_options(max_new_tokens, temperature, top_k, top_p, stop, seed)
-        prompts = [self._encode_prompt(text) for text in _texts(prompt)]
+        prompts = list(map(functools.cache(self._encode_prompt), _texts(prompt)))
         texts, burst = [""] * len(prompts), 4 if stops else LONGEST_BURST
         for first in range(0, len(prompts), batch_size):
             batch = prompts[first : first + batch_size]
@@ -131,12 +151,12 @@ class LanguageModel:
         pieces = self._continue([self._encode_prompt(prompt)], max_new_tokens, sampler, stops, 0, burst=1)
         return (piece for _, piece in pieces if piece)
 
-    def score(self, texts: str | Sequence[str], *, first: bool = False) -> Any:
-        """For each text, the log-probability of each token after the first. Past the context, a window slides.
+    def score(self, texts: str | Sequence[str], *, first: bool = False, window: int | None = None) -> Any:
+        """For each text, the log-probability of each token after the first. Past `window` tokens, it slides.
 
         With `first`, the first token is scored too, as what follows `opening_token`.
         """
-        width, opening = self.config.context_length, [self.opening_token] if first else []
+        width, opening = evaluation.checked_window(self, window), [self.opening_token] if first else []
         encoded = [opening + self.tokenizer.encode(text) for text in _texts(texts)]
         groups = [list(scoring.sliding_windows(tokens, 1, width, max(1, width // 2))) for tokens in encoded]
         results = [scores.log_probs for scores in scoring.score_groups(self.causal_model, self.params, groups)]
@@ -180,35 +200,43 @@ class LanguageModel:
         window: int | None = None,
         stride: int | None = None,
         text_field: str | None = None,
+        document_masks: bool | None = None,
+        dtype: str | None = None,
     ) -> evaluation.Evaluation:
-        """Loss, perplexity and bits per byte on any source of text, or on its first `limit` tokens.
+        """Loss, perplexity and bits per byte on any source of text, or on `limit` tokens of it.
 
-        The model sees `window` tokens at a time, and moves on by `stride`: by default, a whole window.
+        The model sees `window` tokens at a time, and moves on by `stride`: by default, a whole window. Prepared data
+        is scored as the model's run validated, in all that is not given here. `dtype` is that of the arithmetic.
         """
         data = build(DataConfig, {"source": source, "text_field": text_field}, "data.")
-        return evaluation.evaluate(self, data, limit, window, stride)
+        return evaluation.evaluate(self, data, limit, window, stride, document_masks, dtype)
 
     def evaluate_tasks(
-        self, tasks: PathLike | Sequence[PathLike], *, limit: int | None = None, num_fewshot: int | None = None
+        self,
+        tasks: PathLike | Sequence[PathLike],
+        *,
+        limit: int | None = None,
+        num_fewshot: int | None = None,
+        window: int | None = None,
     ) -> dict[str, dict[str, Any]]:
         """Each task's metrics from lm-evaluation-harness. A task is a name there, or the path of a YAML file."""
         names = [os.fspath(task) for task in ([tasks] if isinstance(tasks, str | os.PathLike) else tasks)]
         require(names, "No task is named. Give a name such as lambada_openai, or a YAML file.")
-        if limit is not None:
-            require_count("limit", limit)
+        evaluation.require_limit(limit)
         require_count("num_fewshot", num_fewshot or 0, least=0)
+        require((num_fewshot or 0) <= MOST_SHOTS, f"num_fewshot must be at most {MOST_SHOTS:,}.")
         require(
             importlib.util.find_spec("lm_eval"),
             f'Tasks need lm-evaluation-harness. Run: {sys.executable} -m pip install "lm_eval>=0.4.13,<0.5"',
         )
         from gptjax.inference.harness import run_tasks
 
-        return run_tasks(self, names, limit, num_fewshot)
+        return run_tasks(self, names, limit, num_fewshot, window)
 
     def quantize(self, quantization: str = "int8") -> "LanguageModel":
         """A new model with int8 matrices. This one stays as it is."""
         stored = self._stored('Give quantize="int8" to gptjax.load, which rounds the originals once.')
-        return LanguageModel(stored.quantized(quantization), self.dtype)
+        return LanguageModel(stored.quantized(quantization), self.dtype, self.measure)
 
     def export(self, folder: PathLike, format: str = "gptjax") -> Export:
         """Writes a new folder, for `gptjax.load` or, with `format="hf"`, for transformers."""
@@ -255,6 +283,7 @@ def check_options(
 ) -> tuple[Sampler, list[str]]:
     """The sampler and the stop strings that these options of `generate` stand for."""
     require_count("max_new_tokens", max_new_tokens, least=0)
+    require(max_new_tokens <= MOST_NEW_TOKENS, f"max_new_tokens must be at most {MOST_NEW_TOKENS:,}.")
     stops = [] if stop is None else _texts(stop)
     require(all(stops), "A stop string is empty, so it would end every sample at once. Leave it out.")
     return Sampler.create(temperature, top_k, top_p, seed), stops

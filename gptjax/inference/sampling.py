@@ -34,7 +34,7 @@ class Sampler(NamedTuple):
         require(seed < 2**32, f"seed={seed} must be below 2**32.")
         if top_k == 1 or top_p == 0 or temperature < 1e-30:  # A smaller divisor would be flushed to zero.
             temperature = 0
-        top_k = min(top_k, 2**31 - 1)
+        top_k, temperature = min(top_k, 2**31 - 1), min(temperature, 1e30)
         return cls(np.float32(temperature), np.int32(top_k), np.float32(top_p), np.uint32(seed))
 
     def without_branches(self) -> "BranchlessSampler":

@@ -1,6 +1,7 @@
 """The log-probabilities of given tokens, packed so that little work goes to padding."""
 
 import bisect
+import dataclasses
 import functools
 import itertools
 from collections.abc import Callable, Iterator, Sequence
@@ -75,6 +76,10 @@ def all_logits(model: Model, params: Params, tokens_BT: np.ndarray) -> np.ndarra
     is_padding_BT = np.broadcast_to(np.int32(np.arange(padded_BT.shape[1]) >= T), padded_BT.shape)
     x_BTD = _activations(model, params, padded_BT, positions_BT, is_padding_BT)[:, :T]
     return np.asarray(_logits(model, x_BTD, model.head_of(params)))
+
+
+def computing_in(model: Model, dtype: str) -> Model:
+    return model.clone(execution=dataclasses.replace(model.execution, dtype=dtype))
 
 
 def _packs(model: Model) -> bool:
