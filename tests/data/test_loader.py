@@ -14,6 +14,7 @@ from hypothesis import given, strategies
 from gptjax import Error
 from gptjax.data import TrainLoader, ValidationSet
 from gptjax.data.loader import permute
+from gptjax.data.shards import Tokens
 from gptjax.data.tokenizers.kinds import WordTokenizer
 
 T = 16
@@ -172,3 +173,27 @@ def test_places_in_a_trillion_tokens_do_not_overflow(counting):
 def test_the_data_layer_does_not_import_jax():
     script = "import sys, gptjax.data; sys.exit('jax' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", script]).returncode == 0
+
+
+@pytest.mark.one_version
+def test_a_mixtures_sources_share_the_validation_tokens_and_count_by_weight(counting):
+    one, small, large = counting(range(5000)), counting(range(100, 300)), counting(range(10_000, 15_000))
+
+    def mixture(*splits):
+        corpus = dataclasses.replace(one, validations=splits, weights=(0.5, 0.3, 0.2))
+        return ValidationSet(corpus, context_length=T, max_tokens=39 + 20 * T)
+
+    def sums(batches):
+        """A token costs its own id."""
+        targets = np.concatenate([batch.targets_BT[batch.weights_BT > 0] for batch in batches])
+        return np.array([targets.sum(), len(targets), len(targets)], float)
+
+    figures = mixture(one.validation, small.validation, large.validation).score(sums, 4)
+    assert (figures.tokens, figures.loss_by_source[1]) == (39 + 20 * T, 280)
+    assert figures.loss_by_source == pytest.approx([4500, 280, 14_500], abs=60)
+    assert figures.loss == pytest.approx(np.dot(figures.loss_by_source, (0.5, 0.3, 0.2)))
+    shared = mixture(*[small.validation] * 3).score(sums, 4)
+    assert (shared.loss, shared.tokens, shared.loss_by_source) == (pytest.approx(280), 39, None)
+    lacking = mixture(small.validation, Tokens([]), small.validation)
+    assert lacking.score(sums, 4)[::4] == (pytest.approx(280), [280, None, 280])
+    assert "Source 1 of the mixture has 30% of the weight, but 0 tokens" in lacking.doubts()[1]

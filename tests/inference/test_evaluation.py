@@ -83,7 +83,7 @@ def test_prepared_data_gives_the_loss_that_training_logged(unbroken, run_file):
     corpus = gptjax.prepare(gptjax.load_config(run_file))
     result = gptjax.load(unbroken).evaluate(corpus.path)
     assert result.tokens == corpus.val_tokens - 1
-    assert result.loss == pytest.approx(metrics(unbroken)[-1]["val_loss"], abs=3e-3)  # The last windows differ.
+    assert result.loss == pytest.approx(metrics(unbroken)[-1]["val_loss"], abs=1e-5)
     with pytest.raises(gptjax.Error, match="another tokenizer"):
         small_model().evaluate(corpus.path)
 
@@ -107,6 +107,9 @@ def test_prompts_in_prepared_data_are_not_scored(tmp_path):
         ("ab", {"window": 81}, "80 or less"),
         ("ab", {"window": 8, "stride": 9}, "skip tokens"),
         ("ab", {"limit": 0}, "limit=0"),
+        ("ab", {"limit": 10**400}, "limit must be at most"),
+        ("ab", {"window": 0}, "window=0"),
+        ("ab", {"document_masks": False}, "prepare the text"),
         ("aB", {}, "'B'"),
     ],
 )

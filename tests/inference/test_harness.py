@@ -7,10 +7,13 @@ import os
 import numpy as np
 import pytest
 from runs import finish, spawn
-from small_models import next_log_probs, random_text, small_model
+from small_models import next_log_probs, random_text, small_model, stored_model
 from test_pretrained import GPT2, require_hub
 
 import gptjax
+from gptjax.config.measure import Measure
+from gptjax.data.tokenizers.kinds import WordTokenizer
+from gptjax.inference import LanguageModel
 
 pytestmark = pytest.mark.slow
 # The harness's own lambada_openai, on a local file.
@@ -81,6 +84,18 @@ def test_each_kind_of_request(task):
     assert (results["choose"]["acc"], results["write"]["exact_match"]) == pytest.approx((6 / 9, 8 / 9))
     nats = -log_prob("\n", text[:80]) - log_prob(text[19:80], text[80:])
     assert results["roll"]["bits_per_byte"] == pytest.approx(nats / len(text.encode()) / math.log(2), abs=1e-4)
+
+
+@pytest.mark.one_version
+def test_a_runs_window_holds_and_a_lossy_tokenizer_gets_no_figures_a_byte(task):
+    text, rolling = "a cat sat on a mat", {"output_type": "loglikelihood_rolling", "doc_to_text": ""}
+    file = task("roll", [{"t": text}], **rolling, doc_to_target="t")
+    lm = small_model().with_params(small_model().params)
+    lm.measure = Measure(10, False, 1, 1, "float32", "next_token", None)
+    nats = -log_prob("\n", text[:10]) - log_prob(text[7:10], text[10:])
+    assert lm.evaluate_tasks(file)["roll"]["bits_per_byte"] == pytest.approx(nats / 18 / math.log(2), abs=1e-4)
+    words = LanguageModel(stored_model(tokenizer=WordTokenizer(["a"], unk=True, eos=True), num_layers=1))
+    assert {name for name, value in words.evaluate_tasks(file)["roll"].items() if value} == {"examples"}
 
 
 def test_few_shots_and_a_context_longer_than_the_models(task):

@@ -69,6 +69,9 @@ def test_export(run, tmp_path):
     [
         (["sample", "--prompt=a€"], "'€' (U+20AC)"),
         (["sample", "--prompt=a", "--num_samples=0"], "num_samples=0"),
+        (["sample", "--prompt=a", "--num_samples=1000000000000"], "1 to 1,000,000"),
+        (["sample", "--prompt=a", f"--max_new_tokens={10**30}"], "at most 10,000,000"),
+        (["eval", "--tasks=a", f"--num_fewshot={10**30}"], "at most 10,000"),
         (["sample", "--prompt=a", "--model=./absent"], "no model at ./absent"),
         (["sample", "--prompt=a", "--model=./absent", "--max_new_tokens=-1"], "max_new_tokens=-1"),
         (["sample", "--prompt=a", "--checkpoint=best"], "not a work directory"),
