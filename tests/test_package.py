@@ -18,7 +18,7 @@ ORDERS = {
     "gptjax": "system config data ops model training storage run inference research api cli main",
     "gptjax.data": "sources tokenizers mapping shards shard_cache corpus loader preparation",
     "gptjax.storage": "stored folders run export hf models",
-    "gptjax.research": "results plan sweep report scaling check",
+    "gptjax.research": "results likeness outputs plan sweep report scaling check",
 }
 # These only keep released import paths working.
 FORWARDERS = {

@@ -7,6 +7,7 @@ from typing import Any
 import gptjax
 from gptjax.cli.output import print_json
 from gptjax.system import console
+from gptjax.system.errors import Error
 
 EXAMPLE = "gptjax fit --runs=runs/sizes --budget=1e21"
 
@@ -26,17 +27,20 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
+    from gptjax.research.report.drawing import format_of
     from gptjax.research.scaling.law import NAMES
     from gptjax.system.files import as_path
 
+    if args.plot:
+        format_of(args.plot)  # Refuses before the fit.
     options = {key: getattr(args, key) for key in ("budget", "drop_highest", "best_only", "resamples")}
     law = gptjax.fit_scaling_law(args.runs, **options)
     runs = as_path(args.runs)
     plot: Any = as_path(args.plot or (runs / "fit.png" if runs.is_dir() else f"{PurePath(args.runs).stem}-fit.png"))
     try:
         law.plot(plot)
-    except OSError as error:  # The fit is still worth having.
-        console.warn(f"cannot write {plot} ({error.strerror}). Name another place with --plot.")
+    except (OSError, Error) as error:  # The fit is still worth having.
+        console.warn(f"no plot. {str(error).rstrip('.')}. --plot names another place.")
         plot = None
     if args.json:
         fields = {name: getattr(law, name) for name in (*NAMES, "intervals", "error", "budget")}

@@ -29,11 +29,12 @@ def run(args: argparse.Namespace) -> None:
         require("=" in pair, f"--baseline={pair} should be a setting and its value, such as optimizer.name=adamw.")
     baseline = dict(pair.split("=", 1) for pair in args.baseline)
     report = gptjax.report(args.workdir, baseline, samples=args.samples)
-    if args.plot:
-        report.plot(args.plot)
     if args.json:
         for group in report.groups:
             print_json(group)
     else:
         print(report, flush=True)
-    console.note(f"The page is {report.page}, with report.csv and runs.csv beside it.")
+    if report.page:
+        console.note(f"The page is {report.page}.")
+    if args.plot:
+        report.plot(args.plot)

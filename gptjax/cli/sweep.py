@@ -8,6 +8,7 @@ import shlex
 import gptjax
 from gptjax.cli import flags
 from gptjax.cli.output import print_json, print_table
+from gptjax.config.schema import key_types
 from gptjax.system import console
 from gptjax.system.errors import Error, require
 
@@ -39,13 +40,15 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 
 
 def parse_grid(axes: list[str]) -> dict[str, list]:
-    grid = {}
+    grid, kinds = {}, key_types()
     for axis in axes:
         key, _, text = axis.partition("=")
         require(key not in grid, f"--grid names {key} twice. List all its values in one.")
-        try:  # Values that hold commas are lists, or are quoted.
-            grid[key] = json.loads(f"[{text}]") if text.startswith(("[", '"')) else [v.strip() for v in text.split(",")]
-        except ValueError:
+        # Values that hold commas are lists, or are quoted. For a key that takes only text, a bracket is part of a name.
+        is_json = text.startswith('"' if kinds.get(key) in (str, str | None) else ("[", '"'))
+        try:
+            grid[key] = json.loads(f"[{text}]") if is_json else [value.strip() for value in text.split(",")]
+        except (ValueError, RecursionError):
             raise Error(f"--grid={axis} should be JSON values between commas, as in [1,2],[2,1].") from None
         require("" not in grid[key], f"--grid={axis} lacks a value. Write it as in --grid=seed=0,1,2.")
     return grid
@@ -60,10 +63,12 @@ def run(args: argparse.Namespace) -> int:
     options = {"index": args.index, "parallel": args.parallel, "dry_run": args.dry_run}
 
     from gptjax.research.results import shown
-    from gptjax.research.sweep.workers import Stopped
+    from gptjax.research.sweep.workers import OUTAGE_STATUS, Stopped
+    from gptjax.system.bucket import reaching
 
     try:
-        runs = gptjax.sweep(config, args.workdir, grid, listed, **options)
+        with reaching(args.workdir):
+            runs = gptjax.sweep(config, args.workdir, grid, listed, **options)
     except Stopped as stop:
         console.note("The sweep is stopped, and its runs are saved. The same command resumes.")
         return 128 + stop.signal_number
@@ -75,9 +80,14 @@ def run(args: argparse.Namespace) -> int:
         rows = [
             [each.index, *(shown(each.overrides.get(key, "")) for key in keys), each.status]
             + ["" if loss is None else f"{loss:.4f}" for loss in (each.val_loss, each.val_bpb)]
+            + [each.message if each.status == "finished" and each.message else ""]
             for each in runs
         ]
-        print_table(["index", *keys, "status", "val_loss", "val_bpb"], rows)
+        print_table(["index", *keys, "status", "val_loss", "val_bpb", ""], rows)
         if not args.dry_run:
             console.note(f"To compare them: gptjax report --workdir={shlex.quote(args.workdir)}")
-    return int(not args.dry_run and any(each.status == "failed" for each in runs))
+    if args.dry_run:
+        return 0
+    if any(each.status == "failed" for each in runs):
+        return 1
+    return OUTAGE_STATUS if any(each.postponed for each in runs) else 0

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import itertools
 import json
 import math
 from typing import Any
@@ -9,12 +10,17 @@ from typing import Any
 from etils import epath
 
 from gptjax.config import Config, flatten
+from gptjax.data import load_tokenizer
 from gptjax.storage.run.workdir import FORMAT_VERSION, is_workdir
-from gptjax.system.errors import require
+from gptjax.system import console
+from gptjax.system.errors import Error, require
 from gptjax.system.files import PathLike, as_path, read_json
 
 ENTRY = "sweep.json"  # What a sweep knows of a run, in that run's folder.
 BLOWN_UP = 2  # A run that ends at this many times the loss of guessing has diverged, even without a NaN.
+_FIGURES = ("loss", "val_loss", "val_bpb", "learning_rate", "tokens_per_second")  # Those of a line that we read.
+_SIZES = ("train.steps", "train.batch_size", "train.sequence_length")
+_lossless: dict[str, bool] = {}  # By a tokenizer's fingerprint, since a large one takes a second to load.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -29,6 +35,19 @@ class Run:
     message: str | None
     record: dict[str, Any]
     metrics: list[dict[str, Any]]
+    """Each line has a step. A figure that a line lacks, or has as null, is absent."""
+    lossy: bool
+    """Whether its tokenizer loses text. It then has no `val_bpb`, whatever it logged."""
+    raised: list[int]
+    """The steps at which `train.steps` was raised."""
+
+    @property
+    def data(self) -> dict[str, Any]:
+        return self.record["data"]
+
+    @property
+    def starts(self) -> list[dict[str, Any]]:
+        return self.record["starts"]
 
     @property
     def tokens_per_step(self) -> int:
@@ -38,8 +57,16 @@ class Run:
     def tokens(self) -> int:
         return self.settings["train.steps"] * self.tokens_per_step
 
+    @property
+    def raised_at(self) -> str | None:
+        return f"at step {', '.join(map(str, self.raised))}" if self.raised else None
+
+    @property
+    def raising(self) -> str | None:
+        return self.raised_at and f"Its train.steps was raised {self.raised_at}, to {self.settings['train.steps']}."
+
     def final(self, metric: str) -> float | None:
-        return self.metrics[-1][metric] if self.status == "finished" else None
+        return self.metrics[-1].get(metric) if self.status == "finished" else None
 
 
 def find_runs(folder: PathLike) -> list[Run]:
@@ -60,6 +87,16 @@ def read_entry(path: epath.Path) -> dict[str, Any]:
 
 
 def read_run(path: epath.Path) -> Run:
+    try:
+        return _read_run(path)
+    except (KeyError, TypeError, AttributeError, ValueError) as error:
+        raise Error(
+            f"The run.json, config.json or sweep.json in {path} is not as gptjax wrote it "
+            f"({type(error).__name__}: {error}). Restore it, or move the folder away."
+        ) from None
+
+
+def _read_run(path: epath.Path) -> Run:
     entry = read_entry(path)
     if is_workdir(path):
         record = read_json(path / "run.json", FORMAT_VERSION)
@@ -69,33 +106,81 @@ def read_run(path: epath.Path) -> Run:
         record, settings = {"data": entry["data"], "starts": []}, entry["settings"]
     # An earlier release stored no value for the keys that came later, and trained as their defaults do.
     settings = json.loads(json.dumps(flatten(Config()))) | settings
-    metrics = _read_metrics(path / "metrics.jsonl")
+    sizes = [*map(settings.get, _SIZES), *(record.get(key, 1) for key in ("parameters", "flops_per_token"))]
+    if not all(type(size) is int and 0 < size < 2**63 for size in sizes):
+        raise ValueError("a size is no whole number above 0")
+    if type(record["data"]["fingerprint"]) is not str or type(settings["seed"]) is not int:
+        raise TypeError("its seed or its data's fingerprint")
+    metrics, lossy = _read_metrics(path / "metrics.jsonl"), _is_lossy(path, record["data"].get("tokenizer"), settings)
+    for line in metrics if lossy else ():
+        line.pop("val_bpb", None)
+
     status, message = "unfinished", None
-    if metrics and metrics[-1]["step"] == settings["train.steps"]:
-        status, loss = "finished", metrics[-1]["val_loss"]
-        if loss > BLOWN_UP * max(metrics[0]["loss"], math.log(record["data"]["vocab_size"])):
-            status = "diverged"
-            message = f"The run diverged: its loss rose from {metrics[0]['loss']:.3g} to {loss:.3g}."
+    if metrics and metrics[-1]["step"] == settings["train.steps"] and "val_loss" in metrics[-1]:
+        status, loss, guessing = "finished", metrics[-1]["val_loss"], math.log(record["data"]["vocab_size"])
+        first = next((line["loss"] for line in metrics if "loss" in line), guessing)
+        if loss > BLOWN_UP * max(first, guessing):
+            status, message = "diverged", f"The run diverged: its loss rose from {first:.3g} to {loss:.3g}."
     elif record.get("diverged"):
         status, message = "diverged", record["diverged"]
     elif entry.get("status") == "failed":
         status, message = "failed", entry["message"]
-    return Run(path, settings, entry.get("overrides", {}), status, message, record, metrics)
+    raised = _raised(record, settings, metrics, entry.get("settings", settings)["train.steps"])
+    return Run(path, settings, dict(entry.get("overrides", {})), status, message, record, metrics, lossy, raised)
 
 
 def _read_metrics(path: epath.Path) -> list[dict[str, Any]]:
-    lines = []
-    for line in path.read_bytes().splitlines() if path.exists() else ():
-        with contextlib.suppress(ValueError):  # Still being written, or cut short by a kill.
-            lines.append(json.loads(line))
+    lines, unread = [], []
+    for number, text in enumerate(path.read_bytes().splitlines() if path.exists() else (), 1):
+        if line := _parsed(text):
+            lines.append(line)
+        elif text.strip():
+            unread.append(number)
+    if unread:
+        more = f", with {len(unread) - 1:,} more" * (len(unread) > 1)
+        console.warn(f"line {unread[0]:,} of {path} is cut short or holds no metrics, and is left out{more}.")
     return lines
+
+
+def _parsed(text: bytes) -> dict[str, Any] | None:
+    try:
+        line = {name: value for name, value in json.loads(text).items() if value is not None}
+    except (ValueError, AttributeError, RecursionError):
+        return None
+    figures = [line[name] for name in _FIGURES if name in line]
+    sound = all(type(value) in (int, float) and abs(value) < 1e39 for value in figures)  # As a float32 is.
+    return line if sound and type(line.get("step")) is int and 0 < line["step"] < 2**31 else None
+
+
+def _is_lossy(path: epath.Path, fingerprint: str | None, settings: dict[str, Any]) -> bool:
+    """From the run's own tokenizer, or from the same one in another run. Without either, by its settings."""
+    if fingerprint and fingerprint not in _lossless and (path / "tokenizer").exists():
+        with contextlib.suppress(Error):
+            _lossless[fingerprint] = load_tokenizer(path / "tokenizer").lossless
+    return not _lossless.get(fingerprint or "", settings["data.tokenizer"] != "word")
+
+
+def _raised(record: dict[str, Any], settings: dict[str, Any], metrics: list[dict[str, Any]], swept: int) -> list[int]:
+    """The first release kept no record of it. There, a rate that had begun to fall goes up again at a new start."""
+    if recorded := [int(each["step"]) for each in record.get("raised", ())]:
+        return recorded
+    steps, starts = settings["train.steps"], sorted({start.get("step", 0) for start in record["starts"]} - {0})
+    rates = [(line["step"], line["learning_rate"]) for line in metrics if "learning_rate" in line]
+    found, highest = [], 0.0
+    for (step, rate), (later, new) in itertools.pairwise(rates):
+        highest = max(highest, rate)
+        ends_again = new == rate and later == steps and step < 0.99 * steps  # With no line between the two ends.
+        if rate < highest and (new > rate or ends_again):
+            found += [start for start in starts if step <= start < later][:1]
+    return found or ([max([start for start in starts if start <= swept], default=0)] if swept < steps else [])
 
 
 def shown(value: Any) -> str:
     """A setting's value as a flag would give it."""
     if isinstance(value, float) and float(f"{value:g}") == value:
         return f"{value:g}"
-    return "none" if value is None else value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+    text = "none" if value is None else value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+    return text.encode(errors="backslashreplace").decode()  # A file's name need not be UTF-8.
 
 
 def label(overrides: dict[str, Any], short: bool = False) -> str:

@@ -4,16 +4,18 @@ import collections
 import dataclasses
 import math
 import statistics
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import PurePath
 from typing import Any
 
+from gptjax.research.likeness import caveats, common_metric
 from gptjax.research.results import Run, label, shown
 from gptjax.run.resume import shapes_learning
 from gptjax.system.errors import Error, did_you_mean, require
 
 METRICS = ("val_loss", "val_bpb")
 DATA = "data"  # Stands beside the settings, for the fingerprint of the prepared data.
+RAISED = "raised"  # And this, for when train.steps was raised: such a run is no seed of an ordinary one.
 # Unless they were swept, these are shown only where nothing else tells two groups apart.
 _FOLLOWING = (
     *("model.num_kv_heads", "model.head_dim", "model.d_ff", "model.vocab_size", "train.sequence_length"),
@@ -45,11 +47,11 @@ class Group:
         return next((run.record[key] for run in self.runs if key in run.record), None)
 
     def by_seed(self, metric: str) -> dict[int, float]:
-        return {run.settings["seed"]: run.metrics[-1][metric] for run in self.finished}
+        return {run.settings["seed"]: loss for run in self.runs if (loss := run.final(metric)) is not None}
 
     def mean(self, metric: str) -> float:
-        """Infinite if no run has finished, so that such a group sorts last."""
-        return statistics.fmean(self.by_seed(metric).values()) if self.finished else math.inf
+        """Infinite if no run has this figure, so that such a group sorts last."""
+        return statistics.fmean(found.values()) if (found := self.by_seed(metric)) else math.inf
 
     def difference(self, metric: str) -> dict[str, Any]:
         """From the baseline, paired by seed, with Student's 95% interval."""
@@ -92,10 +94,7 @@ def compare(runs: list[Run], baseline: Mapping[str, Any] | None = None) -> Compa
     if baseline:
         _set_baselines(groups, baseline)
 
-    started = [run for run in runs if run.record["starts"]]
-    one_tokenizer = len({run.record["data"].get("tokenizer") for run in started}) < 2
-    warnings += _unlike(started, one_tokenizer) + _mixed_code(started)
-    return Comparison(groups, keys, "val_loss" if one_tokenizer else "val_bpb", warnings)
+    return Comparison(groups, keys, common_metric(runs), warnings + caveats(runs) + _mixed_code(runs))
 
 
 def sort_key(value: Any) -> tuple:
@@ -103,7 +102,7 @@ def sort_key(value: Any) -> tuple:
 
 
 def _values(run: Run, keys: list[str]) -> dict[str, Any]:
-    settings = run.settings | {DATA: run.record["data"]["fingerprint"][:8]}
+    settings = run.settings | {DATA: run.data["fingerprint"][:8], RAISED: run.raised_at}
     return {key: settings[key] for key in keys if key in settings}
 
 
@@ -124,7 +123,7 @@ def _differing_keys(runs: list[Run]) -> list[str]:
     for key in _FOLLOWING:
         if count([*keys, key]) > count(keys):
             keys.append(key)
-    return keys
+    return keys + [RAISED] * any(run.raised for run in runs)
 
 
 def _set_baselines(groups: list[Group], wanted: Mapping[str, Any]) -> None:
@@ -161,30 +160,8 @@ def _equal(stored: Any, asked: Any) -> bool:
         return stored == asked
     try:
         return float(stored) == float(asked)
-    except (TypeError, ValueError):
+    except (TypeError, ValueError, OverflowError):
         return shown(stored).lower().replace(" ", "") == shown(asked).lower().replace(" ", "")
-
-
-def _unlike(runs: list[Run], one_tokenizer: bool) -> list[str]:
-    def differ(what: Callable[[Run], Any]) -> bool:
-        return len({repr(what(run)) for run in runs}) > 1
-
-    def held_out(run: Run) -> Any:
-        if one_tokenizer:
-            return run.record["data"].get("validation")
-        keys = ("data.source", "data.mixture", "data.val_fraction", "data.max_tokens")
-        return run.settings["data.val_source"] or [run.settings[key] for key in keys]
-
-    problems = {
-        "the runs' tokenizers differ, so they are compared in bits per byte only.": not one_tokenizer,
-        "the runs are validated on different text, so their losses do not compare. Give them one data.val_source.": (
-            differ(held_out)
-        ),
-        "the runs' objectives differ, so their losses may not compare.": (
-            differ(lambda run: run.settings.get("train.objective"))
-        ),
-    }
-    return [text for text, found in problems.items() if found]
 
 
 def code_name(code: dict[str, Any]) -> str:
@@ -195,7 +172,7 @@ def code_name(code: dict[str, Any]) -> str:
 
 def codes(run: Run) -> dict[tuple, str]:
     """The name of each code that has trained the run, by its content: a commit that changes only docs is the same."""
-    found = [start["code"] for start in run.record["starts"] if "code" in start]
+    found = [start["code"] for start in run.starts if "code" in start]
     return {(code["source"], *sorted(code["extensions"].values())): code_name(code) for code in found}
 
 

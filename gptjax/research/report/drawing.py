@@ -10,11 +10,13 @@ import matplotlib
 from matplotlib import ticker
 from matplotlib.figure import Figure
 
+from gptjax.research.outputs import write_own
 from gptjax.system.errors import require
-from gptjax.system.files import PathLike, as_path, write_atomic
+from gptjax.system.files import PathLike, as_path
 
 # Okabe and Ito's, which the colour-blind can tell apart, and then Paul Tol's.
 COLOURS = "#0072b2 #e69f00 #009e73 #d55e00 #cc79a7 #56b4e9 #000000 #999933 #882255 #332288 #44aa99 #888888".split()  # noqa: SIM905
+_MAKER = "Drawn by gptjax"  # In a plot's metadata, by which it is known to be ours.
 _STYLE: Any = {
     "text.parse_math": False,  # Users' names stay text.
     "text.usetex": False,
@@ -33,14 +35,18 @@ def encode(draw: Callable[[], Figure], format: str = "svg") -> bytes:
     file = io.BytesIO()
     with matplotlib.rc_context(_STYLE), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing")  # A browser has other fonts.
-        draw().savefig(file, format=format, dpi=110)
+        draw().savefig(file, format=format, dpi=110, metadata={"Creator": _MAKER})
     return file.getvalue()
 
 
-def save(draw: Callable[[], Figure], path: PathLike) -> None:
+def format_of(path: PathLike) -> str:
     format = as_path(path).suffix.lower()[1:]
     require(format in ("png", "svg", "pdf"), f"Cannot save a plot as {path}. End its name in .png, .svg or .pdf.")
-    write_atomic(path, encode(draw, format))
+    return format
+
+
+def save(draw: Callable[[], Figure], path: PathLike) -> None:
+    write_own(path, encode(draw, format_of(path)), _MAKER.encode())
 
 
 def label_ticks(axis: Any, form: Callable[[float], str]) -> None:

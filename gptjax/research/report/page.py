@@ -11,13 +11,16 @@ from gptjax.research.results import shown
 from gptjax.system import console
 
 PAIRED = "Differences are paired by seed, and * marks an interval that leaves out zero."
-_HEAD = """<!doctype html>
+POLICY = """\
+<meta http-equiv="Content-Security-Policy" content="default-src 'none'; img-src data:; style-src 'unsafe-inline'">
+<link rel="icon" href="data:,">"""
+_HEAD = f"""<!doctype html>
 <html lang="en">
 <meta charset="utf-8">
 <meta name="viewport" content="width=device-width, initial-scale=1">
-<meta http-equiv="Content-Security-Policy" content="default-src 'none'; img-src data:; style-src 'unsafe-inline'">
-<link rel="icon" href="data:,">
-<style>
+{POLICY}
+"""
+_STYLE = """<style>
 body { font: 15px/1.45 system-ui, sans-serif; color: #1b1f24; background: #fff; max-width: 1200px; margin: auto;
        padding: 1em 1.5em 3em; overflow-wrap: anywhere }
 h2 { margin: 1.6em 0 .3em } h3 { font-size: 1em; margin: 1.2em 0 .3em } p { color: #545d68; margin: .4em 0 }
@@ -39,9 +42,10 @@ def render(
 ) -> str:
     metric, groups = comparison.metric, comparison.groups
     best = min(groups, key=lambda group: group.mean(metric))
-    parts = [_HEAD, _tag("title", title), _tag("h1", title)]
+    ranked = sum(bool(group.by_seed(metric)) for group in groups)
+    parts = [_HEAD + _STYLE, _tag("title", title), _tag("h1", title)]
     parts += [_tag("p", f"Warning: {warning}", "warning") for warning in comparison.warnings]
-    parts.append(_table(*table, best=groups.index(best) if best.finished and len(groups) > 1 else None))
+    parts.append(_table(*table, best=groups.index(best) if ranked > 1 else None))
     legend = f"{plots.AXES[metric]}: the mean over the seeds that finished."
     if "95% interval" in table[0]:
         legend += f" {PAIRED}"
@@ -53,7 +57,7 @@ def render(
         bands += f" Curves show the best {len(drawing.COLOURS)} groups."
     if any(run.metrics for group in groups for run in group.runs):
         parts += [_tag("h2", "Curves"), _tag("p", bands), _image(lambda: plots.curves(comparison), "Loss curves")]
-    if comparison.keys and best.finished:
+    if comparison.keys and ranked:
         parts += [_tag("h2", "Settings"), _image(lambda: plots.settings(comparison), "Final loss by each setting")]
 
     parts += [_tag("h2", "Samples")] * bool(samples)

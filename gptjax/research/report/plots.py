@@ -80,7 +80,7 @@ def _draw_curves(axes: Any, comparison: Comparison, metric: str, against: str) -
     if late and axes.dataLim.y1 > max(late) > axes.dataLim.y0:  # The first steps would flatten all the rest.
         axes.set_ylim(axes.dataLim.y0 - (margin := (max(late) - axes.dataLim.y0) / 20), max(late) + margin)
     costs = [group.tokens * group.parameters for group in best if group.parameters]
-    if ends and max(costs) >= 8 * min(costs):  # Else the small runs would be lost in a corner.
+    if ends and costs and max(costs) >= 8 * min(costs):  # Else the small runs would be lost in a corner.
         axes.set_xscale("log")
         axes.set_xlim(max(axes.dataLim.x0, min(ends) / 10) / 1.2, max(ends) * 1.2)
     label_ticks(axes.xaxis, console.quantity if against == "tokens" else "{:.3g}".format)
@@ -94,7 +94,7 @@ def _curve(group: Group, metric: str, against: str) -> np.ndarray:
     for run in (run for run in group.runs if run.status != "diverged"):
         stretches = collections.defaultdict(list)
         for line, x in zip(run.metrics, _positions(run, against), strict=True):
-            if metric in line:
+            if metric in line and np.isfinite(x):
                 stretches[-(-line["step"] * _MOST_POINTS // run.settings["train.steps"])].append((x, line[metric]))
         for stretch, values in stretches.items():
             seeds[stretch].append(np.mean(values, axis=0))
@@ -108,7 +108,7 @@ def _curve(group: Group, metric: str, against: str) -> np.ndarray:
 def _positions(run: Run, against: str) -> np.ndarray:
     tokens = np.array([line["step"] for line in run.metrics], np.float64) * run.tokens_per_step
     if against == "seconds":
-        return np.cumsum(np.diff(tokens, prepend=0) / [line["tokens_per_second"] for line in run.metrics])
+        return np.cumsum(np.diff(tokens, prepend=0) / [line.get("tokens_per_second") or np.nan for line in run.metrics])
     return tokens * (run.record.get("flops_per_token", 0) if against == "flops" else 1)
 
 

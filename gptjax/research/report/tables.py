@@ -6,15 +6,22 @@ import io
 from collections.abc import Mapping
 from typing import Any
 
+from gptjax.research.outputs import write_own
 from gptjax.research.report import drawing, page, plots
 from gptjax.research.report.comparison import METRICS, Comparison, Group, codes, compare, mean_and_error
 from gptjax.research.results import find_runs, label, shown
 from gptjax.system import console
-from gptjax.system.errors import require
-from gptjax.system.files import PathLike, as_path, write_atomic
+from gptjax.system.bucket import reaching
+from gptjax.system.errors import Error, require, require_count
+from gptjax.system.files import PathLike, as_path
 
 STATUSES = ("finished", "diverged", "failed", "unfinished")
 _LARGEST_SAMPLED = 1e9  # Parameters. A report should not need a large machine.
+_MARKS = {  # By which a file is known to be an earlier report's.
+    "report.csv": b'"runs","finished","diverged","failed","unfinished","parameters","tokens","flops"',
+    "runs.csv": b'"seed","status","step","steps","parameters","tokens","val_loss","val_bpb","code"',
+    "report.html": page.POLICY.encode(),
+}
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -22,8 +29,8 @@ class Report:
     groups: list[dict[str, Any]]
     """For each group of seeds, the fields that `--json` prints."""
     warnings: list[str]
-    page: str
-    """The path of the HTML file."""
+    page: str | None
+    """The path of the HTML file, if that could be written."""
     comparison: Comparison
 
     def plot(self, path: PathLike) -> None:
@@ -36,16 +43,27 @@ class Report:
 
 
 def make_report(workdir: PathLike, baseline: Mapping[str, Any] | None, samples: int) -> Report:
-    require(samples >= 0, f"--samples={samples} must be 0 or more.")
-    folder, comparison = as_path(workdir), compare(find_runs(workdir), baseline)
+    require_count("--samples", samples, least=0)
+    with reaching(workdir):
+        folder, comparison = as_path(workdir), compare(find_runs(workdir), baseline)
     for warning in comparison.warnings:
         console.warn(warning)
     groups, runs = summarize(comparison), _run_fields(comparison)
-    write_atomic(folder / "report.csv", _csv(comparison.keys, groups))
-    write_atomic(folder / "runs.csv", _csv(comparison.keys, runs))
     html = page.render(folder.name, comparison, _table(comparison, groups), runs, _samples(comparison, samples))
-    write_atomic(folder / "report.html", html.encode(errors="replace"))
-    return Report(groups, comparison.warnings, str(folder / "report.html"), comparison)
+    contents = _csv(comparison.keys, groups), _csv(comparison.keys, runs), html.encode(errors="replace")
+    failures = {}
+    for (name, mark), content in zip(_MARKS.items(), contents, strict=True):
+        try:  # The table is worth having without its files.
+            with reaching(folder):
+                write_own(folder / name, content, mark)
+        except OSError as error:
+            failures[name] = f"Cannot write the report's files in {folder} ({error.strerror}). Report on a copy."
+        except Error as error:
+            failures[name] = str(error)
+    for failure in dict.fromkeys(failures.values()):
+        console.note(failure)
+    path = None if "report.html" in failures else str(folder / "report.html")
+    return Report(groups, comparison.warnings, path, comparison)
 
 
 def summarize(comparison: Comparison) -> list[dict[str, Any]]:
@@ -73,7 +91,7 @@ def _run_fields(comparison: Comparison) -> list[dict[str, Any]]:
         {"overrides": group.overrides, "seed": run.settings["seed"], "status": run.status}
         | {"step": run.metrics[-1]["step"] if run.metrics else 0, "steps": run.settings["train.steps"]}
         | {"parameters": group.parameters, "tokens": run.tokens, **{name: run.final(name) for name in METRICS}}
-        | {"code": "; ".join(codes(run).values()), "folder": run.path.name, "message": run.message}
+        | {"code": "; ".join(codes(run).values()), "folder": run.path.name, "message": run.message or run.raising}
         for group in comparison.groups
         for run in group.runs
     ]
@@ -91,6 +109,7 @@ def _table(comparison: Comparison, groups: list[dict[str, Any]]) -> tuple[list[s
         row |= {"parameters": figure(group["parameters"], ","), "tokens": console.quantity(group["tokens"])}
         row |= {"FLOPs": figure(group["flops"], ".2e"), metric: figure(group[f"{metric}_mean"])}
         row["std. error"] = figure(group[f"{metric}_sem"])
+        row["val_loss, not compared"] = "" if row[metric] else figure(group["val_loss_mean"])
         if "baseline" in group:
             own, low, high = group["baseline"] == group["overrides"], group["difference_low"], group["difference_high"]
             row["difference"] = "baseline" if own else figure(group["difference"], "+.4f")

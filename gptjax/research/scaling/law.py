@@ -2,7 +2,6 @@
 
 import dataclasses
 import itertools
-import math
 from typing import Any
 
 import numpy as np
@@ -14,6 +13,8 @@ from gptjax.system.files import PathLike
 
 NAMES = ("E", "A", "B", "alpha", "beta")
 DELTA = 1e-3  # Where the Huber loss turns from square to linear, in log loss.
+MOST_RESAMPLES = 100_000
+MOST_FLOPS = 1e40
 _STEEPEST = 4.0  # An exponent this high only fits the smallest run.
 _DISTINCT = 0.05  # In logs: sizes that are closer than this count as one.
 
@@ -44,7 +45,7 @@ class ScalingLaw:
 
     def optimum(self, flops: float) -> dict[str, Any]:
         """The parameters and tokens with the lowest loss for a budget of 6 x parameters x tokens FLOPs."""
-        require(1 <= flops < math.inf, f"--budget={flops} should be a number of FLOPs, such as 1e21.")
+        _require_budget(flops)
         best = {key: float(value) for key, value in _best([getattr(self, name) for name in NAMES], flops).items()}
         intervals = {key: _middle(values) for key, values in _best(self.resamples.T, flops).items()}
         return {"flops": flops, **best, "intervals": intervals}
@@ -75,6 +76,8 @@ class ScalingLaw:
 
 def fit(points: np.ndarray, budget: float | None, resamples: int) -> ScalingLaw:
     require(resamples >= 20, f"--resamples={resamples} is too few for an interval. Use 20 or more.")
+    require(resamples <= MOST_RESAMPLES, f"--resamples={resamples} is too many. Use {MOST_RESAMPLES:,} or fewer.")
+    _require_budget(1 if budget is None else budget)
     logs = np.log(points)
     _require_spread(logs)
     # About the points' centre, the five unknowns are of one scale and nearly independent.
@@ -109,6 +112,10 @@ def fit(points: np.ndarray, budget: float | None, resamples: int) -> ScalingLaw:
     E, A, B, alpha, beta = values
     law = ScalingLaw(E, A, B, alpha, beta, intervals, error, None, points, spread)
     return law if budget is None else dataclasses.replace(law, budget=law.optimum(budget))
+
+
+def _require_budget(flops: float) -> None:
+    require(1 <= flops <= MOST_FLOPS, f"--budget={flops} should be a number of FLOPs up to {MOST_FLOPS}, such as 1e21.")
 
 
 def _require_spread(logs: np.ndarray) -> None:

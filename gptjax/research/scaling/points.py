@@ -7,6 +7,7 @@ import re
 import unicodedata
 
 import numpy as np
+from etils import epath
 
 from gptjax.data.sources.decoding import encoding_of
 from gptjax.system import console
@@ -19,6 +20,8 @@ _COLUMNS = {
     "tokens": ("tokens",),
     "flops": ("flops", "training flop"),
 }
+_MOST_BYTES = 16_000_000
+_LARGEST = 1e40  # Of a cell. Its inverse is the smallest.
 _SUFFIXES = {"": 1, "k": 1e3, "m": 1e6, "b": 1e9, "t": 1e12}
 
 
@@ -26,11 +29,18 @@ def read_points(source: PathLike, drop_highest: int, best_only: bool) -> np.ndar
     """A row of parameters, tokens and loss for each run."""
     path = as_path(source)
     require(path.exists(), f"There is no {source}. Name a sweep's work directory or a CSV file.")
-    rows = _from_sweep(source, best_only) if path.is_dir() else _from_csv(str(source), path.read_bytes())
+    rows = _from_sweep(source, best_only) if path.is_dir() else _from_csv(str(source), _read(path))
     require(path.is_dir() or not best_only, "--best_only chooses among a sweep's settings, which a CSV file lacks.")
     require(drop_highest >= 0, f"--drop_highest={drop_highest} must be 0 or more.")
     points = np.array(rows, np.float64).reshape(-1, 3)
     return points[np.sort(points[:, 2].argsort(kind="stable")[: max(len(points) - drop_highest, 0)])]
+
+
+def _read(path: epath.Path) -> bytes:
+    with path.open("rb") as file:
+        content = file.read(_MOST_BYTES + 1)
+    require(len(content) <= _MOST_BYTES, f"{path} is over {console.size(_MOST_BYTES)}. Give a line for each run.")
+    return content
 
 
 def _from_sweep(folder: PathLike, best_only: bool) -> list[tuple]:
@@ -38,20 +48,24 @@ def _from_sweep(folder: PathLike, best_only: bool) -> list[tuple]:
     from gptjax.research.results import find_runs
 
     runs = find_runs(folder)
-    comparison = compare(runs)
+    metric = (comparison := compare(runs)).metric
     for warning in comparison.warnings:
         console.warn(warning)
+    require(
+        metric == "val_loss" or not all(run.lossy for run in runs),
+        "These runs have different tokenizers that lose text, so no figure compares them. Fit runs of one tokenizer.",
+    )
     if others := [run.status for run in runs if run.status != "finished"]:
         counts = ", ".join(f"{others.count(status)} {status}" for status in sorted(set(others)))
         console.warn(f"{len(others)} of {len(runs)} runs have no final loss to fit ({counts}).")
-    groups = sorted((group for group in comparison.groups if group.finished), key=lambda g: g.mean(comparison.metric))
+    groups = sorted((g for g in comparison.groups if g.by_seed(metric)), key=lambda g: g.mean(metric))
     best = {(group.parameters, group.tokens): group for group in reversed(groups)}
     if len(best) < len(groups) and not best_only:
         console.warn(
             "some runs of one size and length differ in other settings. All count, unless you add --best_only."
         )
     chosen = best.values() if best_only else groups
-    return sorted((g.parameters, g.tokens, run.final(comparison.metric)) for g in chosen for run in g.finished)
+    return sorted((g.parameters, g.tokens, loss) for g in chosen for loss in g.by_seed(metric).values())
 
 
 def _from_csv(name: str, content: bytes) -> list[tuple]:
@@ -71,9 +85,10 @@ def _from_csv(name: str, content: bytes) -> list[tuple]:
             cell = row[column] if column < len(row) else ""
             values[key] = _number(cell, mark, is_count=key != "loss")
             require(
-                0 < values[key] < math.inf,
+                1 / _LARGEST <= values[key] <= _LARGEST,
                 f"{name}, line {line}: {header[column]} is {cell[:40]!r}, and should be a number above 0, "
-                f"such as {'2.5' if key == 'loss' else '1.5e9'.replace('.', mark)}. Correct the line or delete it.",
+                f"such as {'2.5' if key == 'loss' else '1.5e9'.replace('.', mark)}, up to {_LARGEST}. "
+                "Correct the line or delete it.",
             )
         tokens = values.get("tokens") or values["flops"] / (6 * values["parameters"])
         points.append((values["parameters"], tokens, values["loss"]))

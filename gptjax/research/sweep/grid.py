@@ -3,7 +3,9 @@
 import contextlib
 import dataclasses
 import itertools
+import math
 import re
+import time
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -13,7 +15,8 @@ from gptjax.config import Config, as_dict, build, flatten, resolve
 from gptjax.config.schema import apply_overrides
 from gptjax.data import Corpus, TrainLoader, is_prepared, open_corpus, prepare
 from gptjax.data.corpus import MANIFEST, digest
-from gptjax.research.results import ENTRY, label, read_entry, read_run
+from gptjax.research.likeness import caveats
+from gptjax.research.results import ENTRY, Run, label, read_entry, read_run
 from gptjax.research.sweep import workers
 from gptjax.research.sweep.slots import Slot, find_slots
 from gptjax.run.resume import shapes_learning
@@ -21,9 +24,12 @@ from gptjax.run.start import with_source_model
 from gptjax.run.tracking import require_wandb
 from gptjax.storage.run.workdir import FORMAT_VERSION, is_workdir
 from gptjax.system import console
-from gptjax.system.errors import require
+from gptjax.system.bucket import reaching
+from gptjax.system.errors import Outage, require
 from gptjax.system.files import PathLike, as_path, is_remote, write_json
 
+MOST_RUNS = 10_000
+PAUSES = (10, 60)  # Seconds before each further try at the runs that an outage has stopped.
 _HASH_DIGITS = 10
 _DONE = ("finished", "diverged")  # A divergence would only repeat, but a failure may not.
 
@@ -37,6 +43,7 @@ class SweepRun:
     val_bpb: float | None
     workdir: str
     message: str | None
+    postponed: bool = False  # An outage has stopped it, so it is worth trying again.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -58,13 +65,19 @@ class _Planned:
         entry = {"overrides": overrides, "status": status, "message": message, "data": data}
         write_json(self.path / ENTRY, entry | {"settings": flatten(resolve(self.config))}, FORMAT_VERSION)
 
-    def result(self) -> SweepRun:
-        entry = read_entry(self.path)
-        status, message, loss, bits = entry.get("status", "unfinished"), entry.get("message"), None, None
-        if status in _DONE:  # The log alone is no proof: a kill can come between its last line and the last save.
-            run = read_run(self.path)
-            status, message, loss, bits = run.status, run.message, run.final("val_loss"), run.final("val_bpb")
-        return SweepRun(self.index, self.overrides, status, loss, bits, str(self.path), message)
+    def ended(self) -> Run | None:
+        """The log alone is no proof: a kill can come between its last line and the last save."""
+        return read_run(self.path) if read_entry(self.path).get("status") in _DONE else None
+
+    def result(self, run: Run | None, postponed: bool = False) -> SweepRun:
+        """From what `ended` gave."""
+        if run:
+            status, message = run.status, run.message or run.raising
+            loss, bits = run.final("val_loss"), run.final("val_bpb")
+        else:
+            entry = read_entry(self.path)
+            status, message, loss, bits = entry.get("status", "unfinished"), entry.get("message"), None, None
+        return SweepRun(self.index, self.overrides, status, loss, bits, str(self.path), message, postponed)
 
 
 def run_sweep(
@@ -87,29 +100,51 @@ def run_sweep(
     planned = list(_plan(base, variants, root))
 
     # Overrides can differ and still be one run, as when they size a tokenizer that has no size.
-    todo = {run.path: run for run in reversed(planned) if run.result().status not in _DONE}
+    todo = {run.path: run for run in reversed(planned) if not _is_done(run)}
     waiting = [run for run in planned if todo.get(run.path) is run]
     console.note(f"{len(waiting)} of {len(planned)} runs to train, in {root}.")
-    if waiting and not dry_run:
-        _train(waiting, slots)
-    return [run.result() for run in planned]
+    for pause in (0, *PAUSES):
+        if waiting and not dry_run:
+            if pause:
+                console.note(f"An outage has stopped {len(waiting)} of the runs. Trying again in {pause} s.")
+                time.sleep(pause)
+            waiting = _train(waiting, slots)
+    ended = [run.ended() for run in planned]
+    for caveat in caveats(list({run.path: run for run in ended if run}.values())):
+        console.warn(caveat)
+    postponed = set() if dry_run else {run.path for run in waiting}
+    return [run.result(found, run.path in postponed) for run, found in zip(planned, ended, strict=True)]
 
 
-def _train(runs: list[_Planned], slots: list[Slot] | None) -> None:
+def _is_done(planned: _Planned) -> bool:
+    """One that was raised beyond the sweep's train.steps is no longer the sweep's to train."""
+    with console.muted():  # It is read again at the end.
+        run = planned.ended()
+    return run is not None and (run.status in _DONE or bool(run.raised))
+
+
+def _train(runs: list[_Planned], slots: list[Slot] | None) -> list[_Planned]:
+    """Returns those that an outage has stopped."""
     jobs = [workers.Job(run.name, as_dict(run.config), run.corpus.path, str(run.path)) for run in runs]
-    counter = itertools.count(1)
+    counter, postponed = itertools.count(1), []
 
     def ended(job: workers.Job, outcome: workers.Outcome) -> None:
         run = runs[jobs.index(job)]
-        if outcome["status"] != "taken":  # By another sweep, which will record it.
+        if outcome["status"] == "postponed":
+            postponed.append(run)
+            with contextlib.suppress(Outage), reaching(run.path):  # It may be this bucket that is down.
+                run.mark("unfinished", outcome["message"])
+        elif outcome["status"] != "taken":  # By another sweep, which will record it.
             run.mark(**outcome)
-        console.note(f"[{next(counter)}/{len(jobs)}] {run.name}: {outcome['message'] or _summary(run.result())}")
+        summary = outcome["message"] or _summary(run.result(run.ended()))
+        console.note(f"[{next(counter)}/{len(jobs)}] {run.name}: {summary}")
 
     with workers.Processes(slots[: len(jobs)]) if slots else contextlib.nullcontext(workers.Local()) as pool:
         pool.check(jobs)
         for run in runs:
             run.mark("unfinished")
         pool.train(jobs, ended)
+    return postponed
 
 
 def expand(
@@ -123,9 +158,14 @@ def expand(
     )
     axes = []
     for key, values in grid.items():
-        axes.append(list(values) if isinstance(values, Iterable) and not isinstance(values, str) else [])
+        listed = isinstance(values, Iterable) and not isinstance(values, str)
+        axes.append(list(itertools.islice(values, MOST_RUNS + 1)) if listed else [])
         require(axes[-1], f"The grid's {key} should be a list of values, not {values!r}.")
         require(not any(key in run for run in runs or ()), f"Both the grid and the list of runs set {key}. Keep one.")
+    require(
+        math.prod(map(len, [runs or [{}], *axes])) <= MOST_RUNS,
+        f"This sweep has more than {MOST_RUNS:,} runs. Use fewer values, or split it into several.",
+    )
 
     variants: list[tuple[dict[str, Any], Config]] = []
     for index, (run, *point) in enumerate(itertools.product(runs or [{}], *axes)):

@@ -9,6 +9,7 @@ from gptjax.system import runtime
 from gptjax.system.errors import require
 
 IN_WORKER = "GPTJAX_SWEEP_WORKER"
+MOST_WORKERS = 1024
 _TPU_PORT = 8476
 
 
@@ -26,7 +27,7 @@ def find_slots(parallel: int | bool) -> list[Slot]:
         IN_WORKER not in os.environ,
         'A file of extensions starts a sweep when it is imported. Put that under `if __name__ == "__main__":`.',
     )
-    require(parallel >= 1, f"--parallel={parallel} must be 1 or more.")
+    require(1 <= parallel <= MOST_WORKERS, f"--parallel={parallel} must be 1 or more, up to {MOST_WORKERS:,}.")
     if parallel == 1 and parallel is not True:
         return [Slot()]
     alone = {"SLURM_STEP_NUM_TASKS": "1"}  # Or the workers would join as the hosts of one run.

@@ -22,9 +22,11 @@ from gptjax.run.start import require_layout, run
 from gptjax.storage.run.claim import Taken
 from gptjax.storage.run.workdir import Workdir
 from gptjax.system import console, hosts, runtime
-from gptjax.system.errors import Error, require
+from gptjax.system.bucket import reaching
+from gptjax.system.errors import Error, Outage, require
 
 Outcome = dict[str, Any]  # `status` and `message`.
+OUTAGE_STATUS = 75
 
 
 @dataclasses.dataclass(frozen=True)
@@ -41,7 +43,8 @@ def blaming(name: str) -> Iterator[None]:
     try:
         yield
     except Error as error:
-        raise Error(f"{name} cannot start, so none has. {error}") from error
+        kind = Outage if isinstance(error, Outage) else Error
+        raise kind(f"{name} cannot start, so none has. {error}") from error
 
 
 class Local:
@@ -64,10 +67,13 @@ class Local:
 def _train(job: Job) -> Outcome:
     console.note(f"\n{job.name}")
     try:
-        status = run(build(Config, job.config), Workdir(job.workdir), prepared=job.corpus).status
+        with reaching(job.workdir):
+            status = run(build(Config, job.config), Workdir(job.workdir), prepared=job.corpus).status
         return {"status": "unfinished" if status == "paused" else status, "message": None}
     except Diverged:
         return {"status": "diverged", "message": None}
+    except Outage as error:
+        return {"status": "postponed", "message": str(error)}
     except Error as error:
         return {"status": "taken" if isinstance(error, Taken) else "failed", "message": str(error)}
     except Exception as error:
@@ -111,7 +117,7 @@ class _Worker:
             return {"status": "interrupted", "message": None}
         how = f"was ended by {signal.Signals(-status).name}" if status < 0 else f"exited with {status}"
         hint = ", perhaps for lack of memory" if status == -signal.SIGKILL else ""
-        return {"status": "failed", "message": f"Its process {how}{hint}."}
+        return {"status": "postponed" if status == OUTAGE_STATUS else "failed", "message": f"Its process {how}{hint}."}
 
     def close(self) -> None:
         if self.process:
@@ -151,6 +157,8 @@ class Processes:
         outcome = self._workers[0].ask("check", jobs)
         if self._signal or outcome["status"] == "interrupted":
             raise Stopped(self._signal or signal.SIGTERM)
+        if outcome["status"] == "postponed":
+            raise Outage(outcome["message"])
         require(outcome["status"] != "refused", outcome["message"])
         require(outcome["status"] != "failed", f"The sweep's first worker could not start. {outcome['message']}")
 
@@ -214,6 +222,8 @@ def serve(quiet: bool) -> None:
                 Local().check(jobs)
             else:
                 outcome = _train(jobs[0])
+        except Outage as error:
+            outcome = {"status": "postponed", "message": str(error)}
         except Error as error:
             outcome = {"status": "refused" if verb == "check" else "failed", "message": str(error)}
         except Interrupted:

@@ -1,5 +1,6 @@
 import base64
 import csv
+import errno
 import html.parser
 import json
 import re
@@ -12,8 +13,9 @@ from scipy import stats
 from written_runs import CODE, write_run
 
 import gptjax
+from gptjax.data.tokenizers.kinds import WordTokenizer
 from gptjax.main import main
-from gptjax.research.report import plots
+from gptjax.research.report import drawing, plots
 from gptjax.research.report.comparison import compare
 from gptjax.research.report.tables import summarize
 from gptjax.research.results import find_runs, shown
@@ -99,12 +101,14 @@ def test_different_tokenizers_compare_only_in_bits_per_byte(tmp_path):
         ({"code": {"extensions": {"/a/idea.py": "3" * 64}}}, "mixed code.*idea.py 33333333"),
         ({"starts": [{"code": CODE}, {"code": CODE | {"source": "4" * 64}}]}, "mixed code.*11111111 .2 runs"),
         ({"data": {"validation": "other"}}, "different text"),
+        ({"settings": {"train.sequence_length": 64}}, "different windows"),
+        ({"settings": {"data.document_masks": True}, "data": {"fingerprint": "e"}}, "only some.*document_masks"),
         ({"code": {"commit": "d" * 40}}, "^$"),  # The same source under another commit.
     ],
 )
 def test_what_makes_a_comparison_doubtful_is_flagged(tmp_path, other, message):
     write_run(tmp_path, 2.0)
-    write_run(tmp_path, 2.0, {"seed": 1}, **other)
+    write_run(tmp_path, 2.0, **other | {"settings": {"seed": 1, **other.get("settings", {})}})
     assert re.search(message, warnings(tmp_path))
 
 
@@ -189,3 +193,116 @@ def test_a_run_that_lacks_a_later_key_counts_as_having_its_default(tmp_path):
         None: 2.5,
         8: 9.0,
     }
+
+
+def rewrite(run, change):
+    lines = map(json.loads, (run / "metrics.jsonl").read_text().splitlines())
+    (run / "metrics.jsonl").write_text("".join(json.dumps(line | change(line)) + "\n" for line in lines))
+
+
+@pytest.fixture
+def no_plots(monkeypatch):
+    monkeypatch.setattr("gptjax.research.report.page._image", lambda *_: "")
+
+
+@pytest.mark.one_version
+def test_a_lossy_tokenizers_stored_bits_a_byte_win_nothing(tmp_path):
+    write_run(tmp_path, 3.0, {"data.tokenizer": "char"})
+    write_run(tmp_path, 2.0, data={"fingerprint": "e", "tokenizer": "u"})
+    lossy = write_run(tmp_path, 0.9, {"data.tokenizer": "mine"}, data={"fingerprint": "d", "tokenizer": "words"})
+    WordTokenizer(["a"], unk=True, eos=False).save(lossy / "tokenizer")
+    report = gptjax.report(tmp_path, {"data.tokenizer": "char"})
+    found = [(group["val_bpb_mean"], group["difference"]) for group in report.groups]
+    assert found == [(1.0, -0.5), (1.5, None), (None, None)]
+    assert f"not compared: {lossy.name}" in report.warnings[1] and "0.45" not in Page(tmp_path).text
+    assert re.search('class="best"><td class="short">bpe', (tmp_path / "report.html").read_text())
+
+
+@pytest.mark.one_version
+def test_mixtures_compare_only_under_the_same_weights(tmp_path):
+    def mixture(seed, weights, weighted=True):
+        run = write_run(tmp_path, 2.0, {"seed": seed, "data.mixture": ("a", "b"), "data.weights": weights})
+        rewrite(run, lambda line: {"val_loss_by_source": [1, 3]} if weighted and "val_loss" in line else {})
+        return run
+
+    mixture(0, (1, 3))
+    mixture(1, (0.25, 0.75))
+    assert not warnings(tmp_path)
+    for weights, weighted in (((3, 1), True), ((1, 3), False)):
+        other = mixture(2, weights, weighted)
+        assert "weight their mixtures' validation differently" in warnings(tmp_path)
+        shutil.rmtree(other)
+
+
+@pytest.mark.one_version
+@pytest.mark.parametrize(
+    ("rates", "record", "raised"),
+    [
+        ((9, 5, 3, 1), {"raised": [{"step": 40, "from": 50, "to": 100}]}, "at step 40"),
+        ((9, 1, 4, 1), {}, "at step 50"),  # As the first release stored it.
+        ((9, 5, 3, 1), {}, None),  # Only resumed.
+        ((1, 5, 9, 1), {}, None),  # During its warmup.
+        ((9, 9, 9, 9), {}, None),
+    ],
+)
+def test_a_run_whose_steps_were_raised_is_no_seed_of_an_ordinary_one(tmp_path, rates, record, raised):
+    write_run(tmp_path, 2.0)
+    steps, starts = (1, 50, 60, 100), [{"step": 0}, {"step": 50}]
+    run = write_run(tmp_path, 3.0, {"seed": 1}, steps, starts=starts, **record)
+    rewrite(run, lambda line: {"learning_rate": rates[steps.index(line["step"])]})
+    found = {group["overrides"].get("raised"): group["val_loss_mean"] for group in groups(tmp_path)}
+    assert found == ({None: 2.0, raised: 3.0} if raised else {None: 2.5})
+    assert (f"raised {raised}, to 100" in warnings(tmp_path)) == bool(raised)
+
+
+@pytest.mark.one_version
+def test_lines_that_hold_no_metrics_are_left_out_with_one_note(tmp_path, capsys):
+    run = write_run(tmp_path, 2.0)
+    rewrite(run, lambda line: {"loss": None, "val_bpb": None, "tokens_per_second": 0})
+    odd = [b"{}", b"[1]", b"7", b'{"step": 10', b"\xff\xfe{", b'{"step": "9"}', b'{"step": 100, "val_loss": "low"}']
+    odd += [b'{"step": 100, "val_loss": NaN}', b'{"step": 1e400}', b"[" * 100_000]
+    with (run / "metrics.jsonl").open("ab") as log:
+        log.write(b"\n".join(odd))
+    assert main(["report", f"--workdir={run}"]) == 0
+    out, err = capsys.readouterr()
+    assert "2.0000" in out and re.findall("Warning: line (4) .* with (9) more", err) == [("4", "9")]
+
+
+@pytest.mark.one_version
+@pytest.mark.parametrize("record", [{"data": None}, {"starts": [1]}, {"parameters": "many"}, {"raised": [3]}])
+def test_a_record_that_is_not_ours_gets_one_message(tmp_path, record):
+    path = write_run(tmp_path, 2.0) / "run.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | record))
+    with pytest.raises(gptjax.Error, match="not as gptjax wrote it"):
+        gptjax.report(tmp_path)
+
+
+@pytest.mark.one_version
+def test_a_read_only_folder_gives_the_table_and_a_note(tmp_path, capsys, monkeypatch, no_plots):
+    def refuse(*_):
+        raise OSError(errno.EROFS, "Read-only file system")
+
+    write_run(tmp_path, 2.0)
+    monkeypatch.setattr("gptjax.research.outputs.write_atomic", refuse)
+    assert main(["report", f"--workdir={tmp_path}"]) == 0
+    out, err = capsys.readouterr()
+    assert "2.0000" in out and "Read-only" in err and err.count("\n") == 1
+
+
+@pytest.mark.one_version
+def test_it_replaces_its_own_files_and_no_others(tmp_path, capsys, no_plots):
+    (folder := tmp_path / "betas=[0.9,*] ж").mkdir()
+    write_run(folder, 2.0, {"train.init_from": "[a]*\udcff"}, name="a [1]?")
+    theirs = [folder / "runs.csv", folder / "theirs.png"]
+    for path in theirs:
+        path.write_text("seed,loss")
+    gptjax.report(folder)
+    write_run(folder, 7.0)
+    report = gptjax.report(folder)
+    assert all("7.0" in (folder / name).read_text() for name in ("report.csv", "report.html"))
+    assert "[a]*\\udcff" in str(report) and "runs.csv is not gptjax's own" in capsys.readouterr().err
+    for format in ("png", "svg", "pdf") * 2:
+        drawing.save(drawing.Figure, folder / f"ours.{format}")
+    with pytest.raises(gptjax.Error, match="not gptjax's own"):
+        report.plot(theirs[1])
+    assert [path.read_text() for path in theirs] == ["seed,loss"] * 2

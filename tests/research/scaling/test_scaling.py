@@ -105,6 +105,7 @@ def test_a_table_reads_the_same_however_it_was_saved(tmp_path, content):
         ("loss,parameters,tokens\n2.5,1,000,5", "line 2 has more cells"),
         ("loss,parameters,tokens\n2,10,5\n3,20,6\n5,30,11", "line 4 is the total"),
         ('loss,parameters,tokens\n2.5,"1,500M",9', "line 2: parameters"),
+        ("loss,parameters,tokens\n2.5,1e300,9", "up to 1e+40"),
         ("loss;parameters;tokens\n2,5;1.5;9", "line 2: parameters is '1.5'"),
         *((f"loss,parameters,tokens\n2,3,4\n{bad},3,4", "line 3: loss") for bad in ("", "nan", "inf", "-1", "0", "x")),
     ],
@@ -130,3 +131,23 @@ def test_a_sweep_is_fitted_and_plotted(tmp_path, capsys):
     assert {name: json.loads(output.out)[name] for name in LAW} == pytest.approx(LAW, rel=1e-3)
     assert "1 of 19 runs have no final loss" in output.err
     assert (tmp_path / "fit.png").read_bytes().startswith(b"\x89PNG")
+
+
+@pytest.mark.one_version
+def test_a_lossy_run_is_no_point_among_other_tokenizers_and_a_raised_one_is_named(tmp_path, capsys):
+    write_run(tmp_path, 0.5, {"data.tokenizer": "word"}, data={"fingerprint": "e", "tokenizer": "u"})
+    write_run(tmp_path, 3.0, raised=[{"step": 50, "from": 50, "to": 100}])
+    assert read_points(tmp_path, 0, False).tolist() == [[500, 100 * 16 * 128, 1.5]]
+    err = capsys.readouterr().err
+    assert "not compared: run00" in err and "run01 is no ordinary run" in err
+
+
+@pytest.mark.one_version
+@pytest.mark.parametrize(
+    ("flag", "message"),
+    [(f"--resamples={10**12}", "100,000 or fewer"), ("--budget=1e308", "up to 1e+40"), ("--runs=/dev/zero", "16 MB")],
+)
+def test_absurd_input_is_refused_before_the_fit(tmp_path, capsys, flag, message):
+    (tmp_path / "runs.csv").write_text("loss,parameters,tokens\n2,3,4")
+    assert main(["fit", f"--runs={tmp_path / 'runs.csv'}", flag]) == 2
+    assert message in capsys.readouterr().err

@@ -1,3 +1,4 @@
+import contextlib
 import json
 import os
 import shutil
@@ -51,6 +52,7 @@ def test_the_last_key_varies_fastest_and_values_take_their_keys_types():
         "data.weights": [[1, 2], [2, 1]],
         "data.source": ["a,b.txt", "c"],
     }
+    assert parse_grid(["data.val_source=[1],[old] *.txt"]) == {"data.val_source": ["[1]", "[old] *.txt"]}
 
 
 def test_a_swept_run_is_the_run_that_train_gives(swept, unbroken):
@@ -107,6 +109,8 @@ def test_a_name_cannot_leave_the_sweeps_folder(config, tmp_path):
         ({"model.context_length": [16, 100_000]}, "Run 1.*at most 9939"),
         ({"mesh.fsdp": [1, 3]}, "Run 1.*would: 1x1x1"),
         ({"train.device_memory_gb": [1, 1e-6]}, "Run 1.*needs about"),
+        ({"seed": range(10**12)}, "more than 10,000 runs"),
+        ({"seed": range(200), "train.steps": range(1, 200)}, "more than 10,000 runs"),
         ({}, "Nothing is swept"),
     ],
 )
@@ -124,6 +128,8 @@ def test_one_bad_run_is_refused_before_any_starts(config, tmp_path, grid, messag
         (["--grid=seed=0,1", "--index=2"], "from 0 to 1"),
         (["--grid=seed=0,1", "--index=-1"], "from 0 to 1"),
         (["--grid=seed=0", "--parallel=0"], "1 or more"),
+        (["--grid=seed=0", f"--parallel={10**12}"], "up to 1,024"),
+        (["--grid=data.weights=" + "[" * 100_000], "should be JSON"),
     ],
 )
 def test_a_bad_flag(run_file, tmp_path, capsys, flags, message):
@@ -171,6 +177,36 @@ def test_a_run_that_another_sweep_is_training_is_left_to_it(config, tmp_path):
     (planned,) = dry(config, tmp_path, {"seed": [0]})
     with claim(as_path(planned.workdir)):
         assert gptjax.sweep(config, tmp_path, {"seed": [0]})[0].status == "unfinished"
+
+
+@pytest.mark.one_version
+def test_an_outage_is_tried_again_and_is_no_failure(run_file, swept, copied, monkeypatch, capsys):
+    real, outages = workers.run, [gptjax.Outage("The bucket is down.")] * 5
+
+    def flaky(*arguments, **options):
+        if outages:
+            raise outages.pop()
+        return real(*arguments, **options)
+
+    def sweep():
+        status = main(["sweep", f"--config={run_file}", "--grid=seed=0", f"--workdir={copied}", "--json"])
+        line = json.loads(capsys.readouterr().out)
+        return status, line["status"], line["val_loss"], len(outages)
+
+    (copied / Path(swept[0].workdir).name / "sweep.json").unlink()
+    monkeypatch.setattr(workers, "run", flaky)
+    monkeypatch.setattr(workers, "Processes", lambda _: contextlib.nullcontext(workers.Local()))
+    monkeypatch.setattr("gptjax.research.sweep.grid.PAUSES", (0.001, 0.001))
+    assert sweep() == (75, "unfinished", None, 2)
+    assert sweep() == (0, "finished", swept[0].val_loss, 0)
+
+
+@pytest.mark.one_version
+def test_a_run_that_was_raised_by_hand_is_marked(config, train, swept, copied, capsys):
+    longer = train(copied / Path(swept[0].workdir).name, train__steps=23)
+    raised, ordinary = gptjax.sweep(config, copied, SEEDS)
+    assert (raised.val_loss, raised.message) == (longer.val_loss, "Its train.steps was raised at step 20, to 23.")
+    assert ordinary.message is None and "is no ordinary run" in capsys.readouterr().err
 
 
 def wait_for_steps(folder, count, process):

@@ -1,0 +1,65 @@
+"""Whether the figures of some runs can be held against one another, and what to say where they cannot."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from gptjax.research.results import Run
+
+_READING = ("data.text_field", "data.prompt_field", "data.max_val_tokens")
+_SPLITTING = ("data.source", "data.mixture", "data.val_fraction", "data.max_tokens")
+
+
+def common_metric(runs: Sequence[Run]) -> str:
+    """`val_loss`; with more than one tokenizer, `val_bpb`."""
+    return "val_loss" if len({run.data.get("tokenizer") for run in runs if run.starts}) < 2 else "val_bpb"
+
+
+def caveats(runs: Sequence[Run]) -> list[str]:
+    """Every command that sets runs side by side shows these."""
+    runs, one_tokenizer = [run for run in runs if run.starts], common_metric(runs) == "val_loss"
+
+    def differ(what: Callable[[Run], Any]) -> bool:
+        return len({repr(what(run)) for run in runs}) > 1
+
+    def held_out(run: Run) -> Any:
+        if one_tokenizer:
+            return run.data.get("validation")
+        split = run.settings["data.val_source"] or [run.data.get("bytes"), *map(run.settings.get, _SPLITTING)]
+        cut = run.settings["data.max_val_tokens"] and run.data.get("tokenizer")  # Each cuts the text elsewhere.
+        return split, cut, [*map(run.settings.get, _READING)]
+
+    def masks(run: Run) -> bool:
+        return run.settings["data.document_masks"]
+
+    mixtures = {repr(_source_weights(run)) for run in runs if any("val_loss" in line for line in run.metrics)}
+    lossy = [] if one_tokenizer else [run.path.name for run in runs if run.lossy]
+    problems = {
+        "the runs' tokenizers differ, so they are compared in bits per byte only.": not one_tokenizer,
+        f"a tokenizer that loses text gives no bits per byte, so these are not compared: {_listed(lossy)}.": lossy,
+        "the runs are validated on different text, so their losses do not compare. Give them one data.val_source.": (
+            differ(held_out)
+        ),
+        "the runs weight their mixtures' validation differently, so their losses do not compare. "
+        "Give them one data.val_source.": len(mixtures) > 1,
+        "the runs are validated in different windows (train.sequence_length), and a longer one alone lowers a loss. "
+        "To compare the models, give gptjax eval one --window.": differ(lambda r: r.settings["train.sequence_length"]),
+        "only some runs are validated with data.document_masks, which alone changes a loss. To compare the models, "
+        "give gptjax eval --document_masks.": differ(masks) and differ(lambda run: run.data["fingerprint"]),
+        "the runs' objectives differ, so their losses may not compare.": (
+            differ(lambda run: run.settings.get("train.objective"))
+        ),
+    }
+    raised = [f"{run.path.name} is no ordinary run of its length. {run.raising}" for run in runs if run.raised]
+    return [text for text, found in problems.items() if found] + raised
+
+
+def _source_weights(run: Run) -> Any:
+    """None if its last validation had one split, or joined its sources' as the first release did."""
+    if "val_loss_by_source" not in [line for line in run.metrics if "val_loss" in line][-1]:
+        return None
+    weights = run.settings["data.weights"]
+    return [round(weight / sum(weights), 9) for weight in weights] or run.data.get("train_tokens")
+
+
+def _listed(names: list[str]) -> str:
+    return ", ".join(names[:6]) + f" and {len(names) - 6} more" * (len(names) > 6)
