@@ -58,9 +58,11 @@ def summary(comparison: Comparison) -> Figure:
     lines = _draw_curves(first, comparison, comparison.metric, "tokens")
     first.set_ylabel(AXES[comparison.metric])
     if keys:
-        first.legend(lines.values(), lines.keys(), fontsize=7)
+        _legend(first, lines)
     for axes, key in zip(others, keys, strict=True):
         _draw_setting(axes, comparison, key)
+    if comparison.warnings:  # This figure travels without its report.
+        figure.suptitle("These runs may not compare: see the report's warnings.", color="#b00020", fontsize=9)
     return figure
 
 
@@ -137,7 +139,7 @@ def _draw_setting(axes: Any, comparison: Comparison, key: str) -> None:
         style = {"color": COLOURS[index % len(COLOURS)], "marker": "o", "markersize": 4, "capsize": 3}
         bars.append(axes.errorbar(*np.array(sorted(points)).T, linestyle="-" if numeric else ":", **style))
     if 1 < len(series) <= len(COLOURS):
-        axes.legend(bars, list(series), fontsize=7)
+        _legend(axes, dict(zip(series, bars, strict=True)))
     low, high = min(places.values(), default=0), max(places.values(), default=0)
     if numeric and low > 0 and high >= 4 * low:
         axes.set_xscale("log")
@@ -145,6 +147,12 @@ def _draw_setting(axes: Any, comparison: Comparison, key: str) -> None:
     axes.minorticks_off()
     axes.margins(0.08)
     axes.set(xlabel=_short(key, 60), ylabel=AXES[comparison.metric])
+
+
+def _legend(axes: Any, lines: dict[str, Any]) -> None:
+    """Long names are wrapped, and never squeeze the axes."""
+    names = [textwrap.fill(name, 48, max_lines=3) for name in lines]
+    axes.legend(list(lines.values()), names, fontsize=7).set_in_layout(False)
 
 
 def _name(overrides: dict[str, Any]) -> str:
