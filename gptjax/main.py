@@ -10,8 +10,8 @@ from typing import NoReturn
 
 from gptjax import __version__
 from gptjax.config import extensions
-from gptjax.system.console import printable
-from gptjax.system.errors import Error, Outage, did_you_mean
+from gptjax.system import console
+from gptjax.system.errors import Error, did_you_mean, exit_status
 
 COMMANDS = ("train", "prepare", "plan", "sample", "eval", "export", "sweep", "report", "fit", "check")
 _OVERRIDE = "--config."
@@ -85,20 +85,19 @@ def main(arguments: Sequence[str] | None = None) -> int:
             extensions.import_file(path)
         return args.run(args) or 0
     except BrokenPipeError:  # The reader, such as `head`, has seen enough.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141
-    except Outage as error:
-        print(f"Error: {printable(str(error))}", file=sys.stderr)
-        return 75
-    except Error as error:
-        message = str(error)
-    except OSError as error:
-        place = f" ({error.filename})" if error.filename else ""
-        message = f"{error.strerror or error}{place}. Check the path, its permissions and the free space there."
+    except (Error, OSError) as error:
+        console.say(" ".join(["Error:", _message(error), *getattr(error, "__notes__", ())]))
+        return exit_status(error)
     except KeyboardInterrupt:
         return 130
-    print(f"Error: {printable(message)}", file=sys.stderr)
-    return 2
+
+
+def _message(error: Error | OSError) -> str:
+    if not isinstance(error, OSError):
+        return str(error)
+    place = f" ({error.filename})" if error.filename else ""
+    return f"{error.strerror or error}{place}. Check the path, its permissions and the free space there."
 
 
 def _report_unraisable(event: "sys.UnraisableHookArgs") -> None:
@@ -107,22 +106,38 @@ def _report_unraisable(event: "sys.UnraisableHookArgs") -> None:
         sys.__unraisablehook__(event)
 
 
+def _to_nowhere(descriptor: int) -> None:
+    if (null := os.open(os.devnull, os.O_RDWR)) != descriptor:
+        os.dup2(null, descriptor)
+        os.close(null)
+    os.set_inheritable(descriptor, True)
+
+
 def run() -> NoReturn:
     """The program's entry point."""
     sys.unraisablehook = _report_unraisable
+    if "--json" in sys.argv and not sys.stdout:
+        console.say("Error: --json prints on stdout, which is closed. Send it to a file, or to /dev/null.")
+        sys.exit(Error.status)
+    for descriptor, name in enumerate(("stdin", "stdout", "stderr")):
+        if not getattr(sys, name):  # The next file opened would take its number, and get what libraries print.
+            _to_nowhere(descriptor)
+            setattr(sys, name, os.fdopen(descriptor, "w" if descriptor else "r"))
     if "--json" in sys.argv:  # Native libraries, such as Gloo, write to descriptor 1. They get stderr.
         sys.stdout = os.fdopen(os.dup(1), "w")
         os.dup2(2, 1)
     try:
         status = main()
     except Exception:
-        traceback.print_exc()
+        console.say(traceback.format_exc().rstrip())
         status = 1
-    if status in (1, 2, 130) and "jax" in sys.modules and sys.modules["jax"].distributed.is_initialized():
-        # A normal exit would wait for the other hosts, while they wait for this one in a collective.
-        sys.stdout.flush()
-        sys.stderr.flush()
-        os._exit(status)
+    for stream in (sys.stdout, sys.stderr):
+        try:
+            stream.flush()
+        except OSError:  # Python would try again, and exit with a status of its own.
+            _to_nowhere(stream.fileno())
+    if status in (1, 2, 75, 130) and "jax" in sys.modules and sys.modules["jax"].distributed.is_initialized():
+        os._exit(status)  # A normal exit would wait for the other hosts, while they wait for this one in a collective.
     sys.exit(status)
 
 

@@ -38,6 +38,20 @@ class Emulator(ThreadingHTTPServer):
         self.meddlers = {}
         self.lock, self.generations = threading.Lock(), itertools.count(time.time_ns() // 1000)
 
+    def environment(self, empty_folder):
+        """The variables that send every client here."""
+        return {
+            "STORAGE_EMULATOR_HOST": self.url,
+            "TENSORSTORE_GCS_HTTP_URL": self.url,
+            "TENSORSTORE_GCS_HTTP_VERSION": "1.1",
+            "TENSORSTORE_GCS_BACKEND": "gcs",
+            # With these, no client finds real credentials or asks a metadata server for some.
+            "FSSPEC_GCS_TOKEN": "anon",
+            "GOOGLE_AUTH_TOKEN_FOR_TESTING": "emulator",
+            "GOOGLE_APPLICATION_CREDENTIALS": str(empty_folder / "no-credentials.json"),
+            "NO_GCE_CHECK": "true",
+        }
+
     def handle_error(self, request, client_address):
         """Tests kill clients in the middle of a request."""
 
@@ -187,17 +201,7 @@ def gcs_server(tmp_path_factory):
     server = Emulator()
     threading.Thread(target=server.serve_forever, args=(0.05,), daemon=True).start()
     with pytest.MonkeyPatch.context() as patch:
-        for name, value in {
-            "STORAGE_EMULATOR_HOST": server.url,
-            "TENSORSTORE_GCS_HTTP_URL": server.url,
-            "TENSORSTORE_GCS_HTTP_VERSION": "1.1",
-            "TENSORSTORE_GCS_BACKEND": "gcs",
-            # With these, no client finds real credentials or asks a metadata server for some.
-            "FSSPEC_GCS_TOKEN": "anon",
-            "GOOGLE_AUTH_TOKEN_FOR_TESTING": "emulator",
-            "GOOGLE_APPLICATION_CREDENTIALS": str(tmp_path_factory.mktemp("gcs") / "no-credentials.json"),
-            "NO_GCE_CHECK": "true",
-        }.items():
+        for name, value in server.environment(tmp_path_factory.mktemp("gcs")).items():
             patch.setenv(name, value)
         patch.setitem(fsspec.config.conf.setdefault("gcs", {}), "token", "anon")
         yield server

@@ -27,6 +27,8 @@ RUNTIMES = {
 }
 GCLOUD_SECONDS = 600
 RETRIES = 3  # Of a crashed trainer, or of a slice that fails to start. Preemptions are not counted.
+OUTAGES = 20  # Restarts after status 75, with which a trainer says that the bucket, the network or a host failed it.
+SOUND_SECONDS = 3600  # Trainers that ran for so long start both counts afresh.
 # The lock is held for as long as worker.sh runs, which then leaves its exit status in a file.
 ASK = 'echo "gptjax-state $(flock -n gptjax.lock sh -c "cat gptjax.status 2>/dev/null || echo idle" || echo running)"'
 
@@ -106,7 +108,7 @@ def pack(bundle):
 
 def supervise(tpu, bundle):
     """Returns the run's exit status."""
-    failures, reported, stuck_since = 0, None, None
+    failures, outages, reported, stuck_since, started_at = 0, 0, None, None, time.monotonic()
     while failures <= RETRIES:
         asked_at, state = time.monotonic(), tpu.state()
         if state is None and reported is None:
@@ -123,8 +125,13 @@ def supervise(tpu, bundle):
         elif workers == {"0"} or "2" in workers:  # 2 is a mistake or a divergence, which a restart would repeat.
             return 2 if "2" in workers else 0
         elif workers and ("idle" in workers or "running" not in workers):
-            # A trainer that SIGTERM ended (143) was preempted, and has saved.
-            failures += tpu.start(bundle) is not None and not workers & {"idle", "143"}
+            if "idle" not in workers and asked_at - started_at > SOUND_SECONDS:
+                failures = outages = 0
+            if "75" in workers and outages == OUTAGES:
+                return 75
+            if tpu.start(bundle) is not None:
+                started_at, outages = time.monotonic(), outages + ("75" in workers)
+                failures += not workers & {"idle", "75", "143"}  # One that SIGTERM ended was preempted, and has saved.
         # All is well while the trainers run, and while the slice waits its turn, however long that takes.
         if state not in (None, "ACTIVE", "SUSPENDED", "FAILED") or ("running" in workers and "idle" not in workers):
             stuck_since = None

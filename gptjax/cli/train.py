@@ -1,6 +1,7 @@
 """Train a model, or resume its run."""
 
 import argparse
+import contextlib
 import dataclasses
 from typing import TYPE_CHECKING, Any
 
@@ -47,16 +48,19 @@ def run(args: argparse.Namespace) -> int:
     if args.json:
         print_json(dataclasses.asdict(result))
     elif jax.process_index() == 0:
-        print(console.printable(_summary(result)), flush=True)
+        with contextlib.suppress(OSError):  # The status is the run's, whether or not anyone is left to read this.
+            print(console.printable(_summary(result)), flush=True)
         if result.status == "finished" and not status and jax.process_count() == 1:
             _print_samples(config, result.workdir)
     return status
 
 
 def _summary(result: "TrainResult") -> str:
-    text = f"{result.status.capitalize()} at step {result.step:,}: loss {result.loss:.4f}"
-    if result.val_loss is not None:
-        text += f", validation loss {result.val_loss:.4f} ({result.val_bpb:.4f} bits a byte)"
+    figures = {"loss": result.loss, "validation loss": result.val_loss}
+    text = ", ".join(f"{name} {value:.4f}" for name, value in figures.items() if value is not None)
+    text = f"{result.status.capitalize()} at step {result.step:,}{': ' if text else ''}{text}"
+    if result.val_bpb is not None:
+        text += f" ({result.val_bpb:.4f} bits a byte)"
     advice = {
         "paused": " Run it without train.stop_after to go on.",
         "interrupted": " The same command resumes.",

@@ -5,7 +5,7 @@ import math
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from gptjax.run.metrics import MetricsLog
+from gptjax.run.metrics import MetricsLog, rewind
 from gptjax.run.task import Step, Task, falls_on
 from gptjax.run.tracking import tracker
 from gptjax.run.trainer import Trainer
@@ -20,23 +20,36 @@ class Log(Task):
     """Every host waits at its steps, and the first one writes."""
 
     def __init__(
-        self, trainer: Trainer, workdir: Workdir, steps: range, check_claim: Callable[[], None], on_log: OnLog | None
+        self,
+        trainer: Trainer,
+        workdir: Workdir,
+        steps: range,
+        check_claim: Callable[[], None],
+        on_log: OnLog | None,
+        copy: bytes | None = None,
     ) -> None:
-        self._trainer, self._workdir, self._steps = trainer, workdir, steps
-        self._check_claim, self._on_log = check_claim, on_log
+        """`copy` is the log as the checkpoint has it."""
+        self._trainer, self._workdir, self._start = trainer, workdir, steps[0] - 1
+        self._check_claim, self._on_log, self._copy = check_claim, on_log, copy
 
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:
         with contextlib.ExitStack() as stack:
             if hosts.is_first():
-                self._files = stack.enter_context(MetricsLog(self._workdir, self._steps[0] - 1, self._check_claim))
+                content = rewind(self._workdir, self._start, self._copy)
                 self._track = stack.enter_context(tracker(self._trainer.config, self._workdir))
+                self._files = stack.enter_context(MetricsLog(self._workdir, self._start, content, self._check_claim))
             yield
+
+    @property
+    def content(self) -> bytes:
+        return bytes(self._files.content) if hosts.is_first() else b""
 
     def due(self, number: int) -> bool:
         return number == 1 or falls_on(number, self._trainer.config.train.log_every)
 
     def after(self, step: Step) -> None:
+        step.logged = True  # From here on the line is in `content`, whatever becomes of the file.
         if hosts.is_first() and (step.measured or self.due(step.number)):
             figures = step.metrics | step.measured | self._speed(step.pace.since_last_asked())
             line = {"step": step.number} | {name: _finite_or_none(value) for name, value in figures.items()}
@@ -45,11 +58,9 @@ class Log(Task):
             if self._on_log:
                 self._on_log(line)
 
-    def sync(self) -> None:
-        if hosts.is_first():
-            self._files.sync()
-
-    def _speed(self, tokens_per_second: float) -> dict[str, float]:
+    def _speed(self, tokens_per_second: float | None) -> dict[str, float]:
+        if tokens_per_second is None:
+            return {}
         trainer, train, speed = self._trainer, self._trainer.config.train, {"tokens_per_second": tokens_per_second}
         if chip := chip_of(trainer.devices[0]):
             peak = chip.peak(train.dtype, train.precision) * len(trainer.devices)
@@ -61,4 +72,4 @@ def _finite_or_none(value: Any) -> Any:
     """JSON has no NaN and no infinity."""
     if isinstance(value, list):
         return [_finite_or_none(item) for item in value]
-    return value if math.isfinite(value) else None
+    return value if value is None or math.isfinite(value) else None

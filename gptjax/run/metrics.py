@@ -1,83 +1,101 @@
-"""A run's log: `metrics.jsonl`, and the same figures as TensorBoard events."""
+"""A run's log, `metrics.jsonl`. Each checkpoint carries a copy, from which a resume puts it right."""
 
 import json
-import os
-import shutil
-import tempfile
-import time
+import threading
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any, Self
 
+from gptjax.run.charts import Charts
 from gptjax.storage.run.workdir import Workdir
+from gptjax.system import console
+from gptjax.system.background import Background
 from gptjax.system.files import is_remote, write_atomic
-from gptjax.system.runtime import import_without
 
+SET_ASIDE = "metrics-set-aside.jsonl"
 UPLOAD_SECONDS = 5.0  # A bucket takes about one write a second to an object.
+CLOSING_SECONDS = 60.0
+
+
+def rewind(workdir: Workdir, step: int, copy: bytes | None) -> bytes:
+    """Makes the log what it was at `step`, and returns it. Whatever else it held is set aside.
+
+    Without the checkpoint's `copy`, the log's own lines up to that step stand.
+    """
+    path, aside = workdir.metrics_path, workdir.path / SET_ASIDE
+    found = path.read_bytes() if path.exists() else b""
+    if copy is None:
+        copy = b"".join(line + b"\n" for line in found.splitlines() if _step_of(line) <= step)
+    if found == copy:
+        return copy
+    kept, lines = set(copy.splitlines()), found.splitlines()
+    if others := [line + b"\n" for line in lines if line not in kept]:
+        write_atomic(aside, (aside.read_bytes() if aside.exists() else b"") + b"".join(others))
+        console.note(f"The log goes back to step {step:,}. Its other lines ({len(others):,}) are now in {aside}.")
+    if missing := kept.difference(lines):
+        console.note(f"The log lacked lines ({len(missing):,}), which come back from the checkpoint's copy.")
+    write_atomic(path, copy)
+    return copy
 
 
 class MetricsLog:
-    """Continues after `step`. Later lines, from steps that were lost with a killed process, are dropped."""
+    """Adds to `content`, the log up to `step`. On a bucket, which cannot append, it is uploaded whole now and then."""
 
-    def __init__(self, workdir: Workdir, step: int, check_claim: Callable[[], None]) -> None:
-        self._workdir, self._remote, self._check_claim = workdir, is_remote(workdir.path), check_claim
-        old = workdir.metrics_path.read_bytes() if workdir.metrics_path.exists() else b""
-        self._kept = b"".join(line + b"\n" for line in old.splitlines() if _step_of(line) <= step)
-        if self._kept != old:
-            write_atomic(workdir.metrics_path, self._kept)
-        # A bucket's objects cannot be appended to, so they are written here and uploaded whole.
-        self._local = Path(tempfile.mkdtemp(prefix="gptjax-") if self._remote else workdir.path)
-        self._lines = self._local / workdir.metrics_path.name
-        # tensorboardX imports these wherever they are installed, which takes seconds.
-        writer = import_without("tensorboardX", ["torch", "boto3", "google.cloud.storage"]).SummaryWriter
-        self._events = writer(str(self._local / "tensorboard"), purge_step=step + 1, flush_secs=10)
-        self._uploaded = -UPLOAD_SECONDS
+    def __init__(self, workdir: Workdir, step: int, content: bytes, check_claim: Callable[[], None]) -> None:
+        self._workdir, self._check_claim, self.content = workdir, check_claim, bytearray(content)
+        self._charts = Charts(workdir.path / "tensorboard", step)
+        self._uploads = Background(self._warn) if is_remote(workdir.path) else None
+        self._uploaded, self._closing = len(content), threading.Event()
+        self._round_queued = False
 
     def write(self, metrics: dict[str, Any]) -> None:
-        self._check_claim()
-        with self._lines.open("a") as file:
-            file.write(json.dumps(metrics) + "\n")
-        for name, value in scalars(metrics).items():
-            self._events.add_scalar(name, value, metrics["step"])
-        if self._remote and time.monotonic() - self._uploaded >= UPLOAD_SECONDS:
-            self.sync()
-
-    def sync(self) -> None:
-        """Makes every line durable. It precedes each checkpoint, so that a resume never finds a gap."""
-        self._check_claim()
-        if not self._lines.exists():
-            return
-        if not self._remote:
-            with self._lines.open("a") as file:
-                os.fsync(file.fileno())
-            return
-        write_atomic(self._workdir.metrics_path, self._kept + self._lines.read_bytes())
-        for events in (self._local / "tensorboard").iterdir():
-            write_atomic(self._workdir.path / "tensorboard" / events.name, events.read_bytes())
-        self._uploaded = time.monotonic()
+        line = json.dumps(metrics).encode() + b"\n"
+        self.content += line
+        self._charts.add(metrics)
+        if not self._uploads:
+            self._check_claim()
+            with self._workdir.metrics_path.open("ab") as file:
+                file.write(line)
+        elif not self._round_queued:
+            self._round_queued = True
+            self._uploads.submit(self._upload_and_rest)
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
-        self._events.close()
+        self._charts.close(CLOSING_SECONDS)
+        if self._uploads:
+            self._closing.set()
+            self._uploads.submit(self._upload)
+            if not self._uploads.close(CLOSING_SECONDS) and self._uploaded < len(self.content):
+                console.warn(
+                    f"{self._workdir.metrics_path} lacks its last lines. The same command takes them from the "
+                    "checkpoint, even when the run has finished."
+                )
+        self._charts.clear_up()
+
+    def _upload_and_rest(self) -> None:
+        self._round_queued = False
         try:
-            self.sync()
+            self._upload()
         finally:
-            if self._remote:
-                shutil.rmtree(self._local)
+            self._closing.wait(UPLOAD_SECONDS)
 
+    def _upload(self) -> None:
+        self._check_claim()
+        try:
+            if self._uploaded < len(content := bytes(self.content)):
+                write_atomic(self._workdir.metrics_path, content)
+                self._uploaded = len(content)
+        finally:
+            self._charts.upload()
 
-def scalars(metrics: dict[str, Any]) -> dict[str, float]:
-    """A line as charts take it: a list as `name/0`, `name/1` and so on, without the step and without nulls."""
-    flat: dict[str, Any] = {}
-    for name, value in metrics.items():
-        flat |= {f"{name}/{i}": item for i, item in enumerate(value)} if isinstance(value, list) else {name: value}
-    return {name: value for name, value in flat.items() if name != "step" and value is not None}
+    def _warn(self, error: Exception) -> None:
+        console.warn(f"the log could not be uploaded, and will be later: {error}")
 
 
 def _step_of(line: bytes) -> float:
     try:
-        return json.loads(line)["step"]
+        return float(json.loads(line)["step"])
     except (ValueError, KeyError, TypeError):  # Cut short by a kill.
         return float("inf")

@@ -30,7 +30,7 @@ class Pace:
     def tokens_per_second(self) -> float:
         return self._tokens_per_step / self.step_seconds
 
-    def since_last_asked(self) -> float:
-        rate = self._steps * self._tokens_per_step / self._seconds
+    def since_last_asked(self) -> float | None:
+        rate = self._steps * self._tokens_per_step / self._seconds if self._steps else None
         self._steps, self._seconds = 0, 0.0
         return rate

@@ -16,9 +16,11 @@ class Progress(Task):
 
     def after(self, step: Step) -> None:
         pace, left = step.pace, self._steps[-1] - step.number
-        parts = [f"step {step.number:,}/{self._total:,}", f"loss {step.metrics['loss']:.3f}"]
+        parts = [f"step {step.number:,}/{self._total:,}"]
+        parts.append("no target scored" if (loss := step.metrics["loss"]) is None else f"loss {loss:.3f}")
         if validated := "val_loss" in step.measured:
-            parts.append(f"val {step.measured['val_loss']:.3f} ({step.measured['val_bpb']:.3f} bits/byte)")
+            bits = step.measured.get("val_bpb")
+            parts.append(f"val {step.measured['val_loss']:.3f}" + ("" if bits is None else f" ({bits:.3f} bits/byte)"))
         if pace.known:
             parts.append(f"{console.quantity(pace.tokens_per_second)} tokens/s")
         if pace.known and left:

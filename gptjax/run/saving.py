@@ -1,49 +1,99 @@
-"""Decides when to save a checkpoint: by steps, by minutes, at a best score, and at the end."""
+"""Decides when to save a checkpoint: by steps, by minutes, at a best score, and at any end."""
 
 import contextlib
 import math
 import time
 from collections.abc import Callable, Iterator
 
+import jax
+
 from gptjax.config import Config
+from gptjax.run.log import Log
+from gptjax.run.outcome import Diverged
 from gptjax.run.task import Step, Task, falls_on
 from gptjax.storage.run.workdir import Workdir
-from gptjax.system import hosts, runtime
+from gptjax.system import console, hosts, runtime
+from gptjax.system.bucket import reaching
+from gptjax.system.errors import Error, Outage
+
+PATIENCE_SECONDS = 600  # How long the weights wait in memory for an outage to pass.
+RETRY_SECONDS = 5
 
 
 class Saving(Task):
-    def __init__(self, config: Config, workdir: Workdir, sync_log: Callable[[], None]) -> None:
-        self._train, self._sync_log = config.train, sync_log
-        checkpoints = self._checkpoints = workdir.checkpoints
-        best = hosts.on_first(lambda: (step := checkpoints.best()) and checkpoints.notes(step)["score"])
-        self._best = best or math.inf
+    """A lone host tries a failed save again. One of several cannot, since the others are still inside that save."""
+
+    def __init__(self, config: Config, workdir: Workdir, log: Log, check_claim: Callable[[], None]) -> None:
+        self._train, self._workdir, self._log, self._check_claim = config.train, workdir, log, check_claim
+        self._checkpoints, self._alone = workdir.checkpoints, jax.process_count() == 1
+        self._failed: Error | None = None
+        self._best = self._best_stored()
 
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:
         self._saved_at = time.monotonic()
         try:
             yield
-        finally:
-            self._checkpoints.wait()
+        except Exception as error:
+            if self._alone or isinstance(error, Diverged):  # One of several might wait here for a host that is gone.
+                self._collect(block=True)
+            raise
 
     def due(self, number: int) -> bool:
         return falls_on(number, self._train.checkpoint_every)
 
     def reason(self) -> int:
-        return 0 < self._train.checkpoint_minutes * 60 <= time.monotonic() - self._saved_at
+        if self._failed and not self._alone:
+            raise self._failed
+        return bool(self._failed) or 0 < self._train.checkpoint_minutes * 60 <= time.monotonic() - self._saved_at
 
     def before(self, number: int) -> None:
         if self._checkpoints.saving:
-            self._checkpoints.wait(block=False)
+            self._collect(block=False)
             runtime.release_memory()
 
     def conclude(self, step: Step, reason: int) -> None:
-        train = self._train
-        if best := train.keep_best and step.score is not None and step.score < self._best:
+        best = self._train.keep_best and step.score is not None and step.score < self._best
+        if not (best or reason or step.ends or self.due(step.number)):
+            return
+        self._collect(block=True)
+        self.reason()
+        deadline = time.monotonic() + PATIENCE_SECONDS
+        while True:
+            if self._failed:
+                console.warn(f"a save failed, so step {step.number:,} is saved now. {self._failed.args[0]}")
+            try:
+                self._save(step, to_the_end=step.ends or bool(self._failed))
+                break
+            except Outage as outage:
+                if not self._alone or time.monotonic() > deadline:
+                    raise
+                self._failed = outage
+                time.sleep(RETRY_SECONDS)
+        if self._failed:  # The best may be the one that failed.
+            self._best = self._best_stored()
+        elif best:
             self._best = step.score
-        if best or reason or step.signal or step.last or self.due(step.number):
-            self._sync_log()
-            notes = {name: step.measured.get(name) for name in ("val_loss", "val_bpb")}
-            notes |= {"loss": step.metrics["loss"], "score": step.score}
-            self._checkpoints.save(step.number, step.state.stored, notes, train.keep_checkpoints, train.keep_best)
-            self._saved_at = time.monotonic()
+        self._saved_at, self._failed = time.monotonic(), None
+        if step.failure:
+            step.failure.add_note(f"Saved step {step.number:,} in {self._workdir.path}. The same command resumes.")
+
+    def _save(self, step: Step, to_the_end: bool) -> None:
+        train, checkpoints = self._train, self._checkpoints
+        hosts.on_first(reaching(self._workdir.path)(self._check_claim))
+        notes = {name: step.measured.get(name) for name in ("val_loss", "val_bpb")}
+        notes |= {"loss": step.metrics["loss"], "score": step.score, "unlogged": None if step.logged else step.metrics}
+        notes["log"] = self._log.content.decode()
+        checkpoints.save(step.number, step.state.stored, notes, train.keep_checkpoints, train.keep_best)
+        if to_the_end:
+            checkpoints.wait()
+
+    def _collect(self, block: bool) -> None:
+        try:
+            self._checkpoints.wait(block)
+        except Error as error:
+            self._failed = error
+
+    def _best_stored(self) -> float:
+        checkpoints = self._checkpoints
+        return hosts.on_first(lambda: (step := checkpoints.best()) and checkpoints.notes(step)["score"]) or math.inf

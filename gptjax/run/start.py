@@ -17,6 +17,7 @@ from gptjax.run.briefing import brief
 from gptjax.run.layout import Devices, Layouts
 from gptjax.run.log import Log, OnLog
 from gptjax.run.loop import take_steps
+from gptjax.run.metrics import rewind
 from gptjax.run.outcome import Diverged, Interrupted, TrainResult
 from gptjax.run.profiling import Profiling
 from gptjax.run.progress import Progress
@@ -70,8 +71,12 @@ def run(
         start, state = 0, None
         if saved:
             start, state = workdir.checkpoints.restore_newest(trainer.abstract_state.stored, saved, set_aside=True)
-        steps = range(start + 1, min(train.stop_after or train.steps, train.steps) + 1)
+        notes = workdir.checkpoints.notes(start) if start else {}
+        taken, copy = notes.get("unlogged"), notes["log"].encode() if "log" in notes else None
+        steps = range(start + (not taken), min(train.stop_after or train.steps, train.steps) + 1)
         if not steps:
+            if copy is not None and hosts.is_first():
+                rewind(workdir, start, copy)
             return _nothing_left(settled, workdir, start)
         brief(trainer, loader, validation, workdir, asked, stored, start)
         state = trainer.with_frozen(state) if state else trainer.initial_state(_source_params(source, trainer))
@@ -80,17 +85,17 @@ def run(
             hosts.on_first(lambda: resume.require_same_frozen(frozen, workdir))
         hosts.on_first(lambda: record_start(trainer, corpus, workdir, start, frozen))
 
-        log = Log(trainer, workdir, steps, check_claim, on_log)
+        log = Log(trainer, workdir, steps, check_claim, on_log, copy)
         tasks = [
             Signals(),  # First, so that signals are held back until all the others have shut down.
             *([Profiling(workdir, steps)] if profile else []),
             validation,  # Tasks that measure come before the log.
             log,
-            Saving(settled, workdir, log.sync),  # After the log, which so stays open until the last save has ended.
+            Saving(settled, workdir, log, check_claim),
             Progress(steps, train.steps),
         ]
         try:
-            end = take_steps(trainer, state, loader, steps, tasks)
+            end = take_steps(trainer, state, loader, steps, tasks, taken)
         except Diverged as error:
             if hosts.is_first():
                 record_divergence(settled, workdir, error.finding)

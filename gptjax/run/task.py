@@ -10,13 +10,19 @@ from gptjax.run.pace import Pace
 @dataclasses.dataclass
 class Step:
     number: int
-    metrics: dict[str, Any]  # The train step's own, each a number or a list of them.
+    metrics: dict[str, Any]  # The train step's own, each a number or a list of them. The loss may be None.
     pace: Pace
     state: Any = None  # Only where the loop waits. Elsewhere the next step has consumed it.
     last: bool = False  # The run finishes or pauses here.
     measured: dict[str, Any] = dataclasses.field(default_factory=dict)  # By tasks. A step with any is logged.
     score: float | None = None  # What its checkpoint is ranked by, lowest first.
-    signal: int = 0  # If set, the run ends here.
+    logged: bool = False  # The log has its line, or wants none. If not, a resume repeats the step's tasks.
+    signal: int = 0
+    failure: BaseException | None = None  # Of the data or of a task. It is raised once all have concluded.
+
+    @property
+    def ends(self) -> bool:
+        return bool(self.last or self.signal or self.failure)
 
 
 class Task:
@@ -31,7 +37,10 @@ class Task:
         return False
 
     def reason(self) -> int:
-        """Above 0 if this host alone has found cause to wait. All hosts then do, at the same step."""
+        """Above 0 if this host alone has found cause to wait. All hosts then do, at the same step.
+
+        What this raises ends the host at once, unsaved. What the methods below raise is held until the run is saved.
+        """
         return 0
 
     def before(self, number: int) -> None:

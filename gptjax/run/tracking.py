@@ -7,11 +7,14 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from gptjax.config import Config, as_dict
-from gptjax.run.metrics import scalars
+from gptjax.run.charts import scalars
 from gptjax.storage.run.workdir import Workdir
 from gptjax.system import console
+from gptjax.system.background import Background
 from gptjax.system.errors import Error
 from gptjax.system.files import is_remote, write_atomic
+
+FINISHING_SECONDS = 120.0
 
 
 def require_wandb(config: Config) -> None:
@@ -25,28 +28,28 @@ def require_wandb(config: Config) -> None:
 @contextlib.contextmanager
 def tracker(config: Config, workdir: Workdir) -> Iterator[Callable[[dict[str, Any]], None]]:
     """Yields a function that logs a line of metrics, if the config names a project."""
+    if not config.train.wandb_project:
+        yield lambda _: None
+        return
     run: Any = None
-    if config.train.wandb_project:
-        with _tolerated():
-            run = _start(config, workdir)
-    working = run is not None
+
+    def start() -> None:
+        nonlocal run
+        run = _start(config, workdir)
 
     def log(metrics: dict[str, Any]) -> None:
-        nonlocal working
-        if working:
-            working = False
-            with _tolerated():
-                run.log(scalars(metrics), step=metrics["step"])
-                working = True
+        service.submit(lambda: run and run.log(scalars(metrics), step=metrics["step"], commit=True))
 
+    service = Background(lambda error: console.warn(f"the run goes on without Weights & Biases, which failed: {error}"))
+    service.submit(start)
     failed = True
     try:
         yield log
         failed = False
     finally:
-        if run is not None:
-            with _tolerated():
-                run.finish(exit_code=int(failed))
+        service.submit(lambda: run and run.finish(exit_code=int(failed)))
+        if not service.close(FINISHING_SECONDS):
+            console.warn("Weights & Biases may lack the last lines. metrics.jsonl has them all.")
 
 
 def _start(config: Config, workdir: Workdir) -> Any:
@@ -66,11 +69,3 @@ def _start(config: Config, workdir: Workdir) -> Any:
         reinit="create_new",
         settings=wandb.Settings(console="off", quiet=True),
     )
-
-
-@contextlib.contextmanager
-def _tolerated() -> Iterator[None]:
-    try:
-        yield
-    except Exception as error:
-        console.warn(f"the run goes on without Weights & Biases, which failed: {error}")

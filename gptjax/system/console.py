@@ -1,17 +1,24 @@
-"""Text for people. Notes, warnings and progress go to stderr, so that stdout holds only results."""
+"""Text for people. Notes, warnings and progress go to stderr, so that stdout holds only results.
+
+Text that cannot be shown, on a closed terminal or pipe, is dropped.
+"""
 
 import contextlib
 import io
 import re
 import sys
 import time
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, Self
+
+from gptjax.system import scopes
+from gptjax.system.background import Background
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 _FIGURE = re.compile(r"([-+]?[\d,.]+(e[-+]\d+)? ?(%|[kMGT]?B?))?")
 _muted = False
 _warns_anyway = False
+_writer: Background | None = None
 
 
 def mute(warnings: bool = True) -> None:
@@ -36,14 +43,39 @@ def printable(text: str) -> str:
     return _CONTROL.sub(lambda match: f"\\x{ord(match[0]):02x}", text)
 
 
+@scopes.shared
+def never_blocking() -> Iterator[None]:
+    """Leaves the writing to a thread, since a paused terminal or an unread pipe stops whoever writes to it."""
+    global _writer
+    writer = _writer = Background()
+    try:
+        yield
+    finally:
+        _writer = None
+        writer.close()
+
+
+def _show(write: Callable[[], object]) -> None:
+    if writer := _writer:
+        writer.submit(write)
+        return
+    with contextlib.suppress(OSError, ValueError):
+        write()
+
+
+def say(text: str) -> None:
+    """On any host, muted or not."""
+    _show(lambda: sys.stderr and print(printable(text), file=sys.stderr, flush=True))
+
+
 def note(text: str) -> None:
     if not _muted:
-        print(printable(text), file=sys.stderr, flush=True)
+        say(text)
 
 
 def warn(text: str) -> None:
     if not _muted or _warns_anyway:
-        print(printable(f"Warning: {text}"), file=sys.stderr, flush=True)
+        say(f"Warning: {text}")
 
 
 def duration(seconds: float) -> str:
@@ -94,7 +126,7 @@ class Progress:
         self._bar: Any = None
 
     def __enter__(self) -> Self:
-        if not _muted and (sys.stderr.isatty() or "ipykernel" in sys.modules):
+        if not _muted and sys.stderr and (sys.stderr.isatty() or "ipykernel" in sys.modules):
             from rich import console, progress
 
             self._bar = progress.Progress(
@@ -108,7 +140,7 @@ class Progress:
                 refresh_per_second=2,
             )
             self._task = self._bar.add_task(printable(self._description), total=self._total, status="")
-            self._bar.start()
+            _show(self._bar.start)
         return self
 
     def update(self, completed: float, status: str = "", keep: bool = False) -> None:
@@ -121,4 +153,4 @@ class Progress:
 
     def __exit__(self, *_: object) -> None:
         if self._bar:
-            self._bar.stop()
+            _show(self._bar.stop)

@@ -6,11 +6,20 @@ from collections.abc import Iterable
 
 
 class Error(Exception):
-    """A user's mistake. The message names the cause and the fix; the command line exits with 2."""
+    """A user's mistake. The message names the cause and the fix."""
+
+    status = 2
 
 
 class Outage(Error):
-    """A failure that may pass by itself, such as a bucket's or the network's. The command line exits with 75."""
+    """A failure that may pass by itself, such as a bucket's or the network's. The same command can be run again."""
+
+    status = 75  # EX_TEMPFAIL.
+
+
+def exit_status(error: BaseException) -> int:
+    """Launchers restart on an outage's, and stop on a mistake's."""
+    return error.status if isinstance(error, Error) else 2 if isinstance(error, OSError) else 1
 
 
 def require(condition: object, message: str) -> None:

@@ -12,7 +12,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from types import ModuleType
 
-from gptjax.system import xla_flags
+from gptjax.system import compile_cache, xla_flags
 from gptjax.system.files import cache_dir
 
 # From glibc's malloc.h.
@@ -36,12 +36,14 @@ _configured = False
 def configure(allocator: bool = True) -> None:
     """Tunes this process as the command line does. Call it first, before JAX computes anything.
 
-    Compiled programs are cached in `GPTJAX_CACHE`. A GPU or TPU gets the XLA flags that suit it, except those that
-    the environment sets already. With `allocator`, on a Linux machine without an accelerator, freed memory is
-    kept for reuse: otherwise glibc hands XLA's large buffers back to the kernel after each step, and a third of
-    the next step goes to page faults.
+    Compiled programs are cached in `GPTJAX_CACHE`, and damaged ones replaced. A GPU or TPU gets the XLA flags that
+    suit it, except those that the environment sets already. With `allocator`, on a Linux machine without an
+    accelerator, freed memory is kept for reuse: otherwise glibc hands XLA's large buffers back to the kernel after
+    each step, and a third of the next step goes to page faults.
     """
     global _configured
+    if not _configured:
+        compile_cache.mend_on_warnings()
     _configured = True
     if tpus := _tpus():
         xla_flags.set_for_tpu(tpus[0])

@@ -62,12 +62,15 @@ def test_the_run_outlives_lost_connections_and_a_preemption(tmp_path):
 
 
 @needs_linux
-@pytest.mark.parametrize(("status", "restarted"), [(2, False), (1, True)])
+@pytest.mark.parametrize(
+    ("status", "restarted"), [(2, False), (1, True), pytest.param(75, True, marks=pytest.mark.slow)]
+)
 def test_a_failed_run_shows_its_log_and_frees_the_slice(tmp_path, status, restarted):
     result = launch(tmp_path, status=status)
     assert result.returncode == status
     assert "the last words" in result.stdout
     assert (len(lines(tmp_path / "starts")) > 2) == restarted
+    assert (len(lines(tmp_path / "starts")) == 2 * 21) == (status == 75)
     assert not (tmp_path / "slice").exists()
 
 
@@ -125,6 +128,20 @@ def test_slurm_waits_for_the_save_and_requeues_only_when_out_of_time(tmp_path, s
         (tmp_path / "go").touch()
     assert lines(tmp_path / "events") == [AWKWARD, "saved"] + ["requeue 7"] * ("USR1" in signals)
     assert job.returncode == (143 if signals else 0)
+
+
+@pytest.mark.parametrize(
+    ("statuses", "starts"),
+    [([75, 137, 0, 0], 3), ([75, 2, 0], 2), ([1] * 9, 4), ([75] * 30, 21)],
+    ids=["passes", "a mistake", "crashes", "an endless outage"],
+)
+def test_slurm_restarts_on_what_passes_and_stops_on_what_does_not(tmp_path, statuses, starts):
+    program(tmp_path / "srun", 'exec "$@"')
+    script = f'statuses=(_ {" ".join(map(str, statuses))}); echo >> starts; exit "${{statuses[$(wc -l < starts)]}}"'
+    program(tmp_path / "train", script)
+    env = environment(tmp_path) | {"PYTHON": "train", "SLURM_JOB_ID": "7", "PAUSE_SECONDS": "0"}
+    job = subprocess.run([EXPERIMENTS / "launch/slurm.sh"], env=env, cwd=tmp_path)
+    assert (len(lines(tmp_path / "starts")), job.returncode) == (starts, statuses[starts - 1])
 
 
 @pytest.mark.slow

@@ -70,7 +70,7 @@ def test_figures_that_the_loop_does_not_know_are_logged_and_need_not_be_finite(
         return step
 
     monkeypatch.setattr(gptjax.Trainer, "step", property(with_more_figures))
-    service = types.SimpleNamespace(log=lambda line, step: tracked.update({step: line}), finish=lambda exit_code: None)
+    service = types.SimpleNamespace(log=lambda line, step, commit: tracked.update({step: line}), finish=dict)
     monkeypatch.setitem(sys.modules, "wandb", types.SimpleNamespace(init=lambda **_: service, Settings=dict))
     config = gptjax.load_config(run_file, {"train.wandb_project": "p"})
     assert gptjax.train(config, tmp_path, on_log=heard.append).status == "finished"
