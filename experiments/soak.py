@@ -1,103 +1,96 @@
-"""Kills a run with SIGKILL at random moments, resumes it each time, and compares it with an unbroken run.
+"""Puts runs through a seeded mix of faults, starts them again after each, and compares them with unbroken ones.
 
-Checkpoints are written back to back, so that many kills land in a save. Some land in start-up or in a restore.
+There is a run on a disk, one on an emulated bucket, and one on two hosts. soaking/faults.py has the faults. Each kind
+comes once before any comes again. It needs Linux, and the `test` extra.
 """
 
 import argparse
+import itertools
 import json
-import multiprocessing
+import os
 import random
-import signal
 import sys
 import tempfile
+import threading
 import time
-from contextlib import redirect_stderr, redirect_stdout
 from pathlib import Path
 
 import jax
 import numpy as np
+from soaking.faults import FAULTS, KILLS, stop
+from soaking.trial import Trial
 
-import gptjax.main
+import gptjax
+from gptjax.system.files import as_path
 
-STEPS_A_KILL = 10
-SETTINGS = {
-    **{"model.num_layers": 1, "model.d_model": 32, "model.context_length": 16, "model.dropout": 0.1},
-    **{"data.tokenizer": "byte"},
-    **{"train.log_every": 1, "train.eval_every": 7, "train.checkpoint_every": 4, "train.sample_tokens": 0},
-    **{"train.eval_tokens": 256, "train.final_eval_tokens": 256},
-}
+ROOT = Path(__file__).resolve().parents[1]
 
 
-# Each trainer is forked from a process that has done the imports, which would otherwise take most of the time.
-PROCESSES = multiprocessing.get_context("forkserver")
-PROCESSES.set_forkserver_preload(["gptjax.run.start", "orbax.checkpoint", "tensorboardX"])
+def serve_bucket(folder):
+    sys.path.append(str(ROOT / "tests"))
+    from gcs_emulator import Emulator
+
+    server = Emulator()
+    server.buckets["soak"] = {}
+    os.environ.update(server.environment(folder))
+    threading.Thread(target=server.serve_forever, daemon=True).start()
+    return server, "soak"
 
 
-def train(workdir, steps):
-    flags = [f"--config.{key}={value}" for key, value in {**SETTINGS, "train.steps": steps}.items()]
-    with workdir.with_suffix(".log").open("w") as notes, redirect_stdout(notes), redirect_stderr(notes):
-        sys.exit(gptjax.main.main(["--config=tiny", f"--workdir={workdir}", *flags]))
+def shuffled_rounds(kinds, rng):
+    while True:
+        yield from rng.sample(kinds, len(kinds))
 
 
-def start(workdir, steps):
-    process = PROCESSES.Process(target=train, args=(workdir, steps))
-    process.start()
-    return process
+def logged(trial):
+    lines = map(json.loads, (as_path(trial.workdir) / "metrics.jsonl").read_text().splitlines())
+    return [{key: value for key, value in line.items() if key != "tokens_per_second"} for line in lines]
 
 
-def finish(process, workdir, expected):
-    process.join()
-    notes = workdir.with_suffix(".log").read_text()
-    if process.exitcode != expected or "damaged" in notes:
-        sys.exit(f"The trainer ended with status {process.exitcode}:\n{notes}")
+def compare(trial):
+    """Returns the number of steps."""
+    stop(trial)
+    last = max(trial.checkpoints(), default=0) + 10
+    unbroken = Trial(trial.folder, f"{trial.name}-unbroken", trial.hosts)
+    unbroken.env = trial.env
+    for run in (trial, unbroken):
+        run.start(**{"train.stop_after": last, "train.checkpoint_every": 0})
+        run.ended(0)
+    np.testing.assert_equal([line["step"] for line in logged(trial)], list(range(1, last + 1)))
+    np.testing.assert_equal(logged(trial), logged(unbroken))
+    jax.tree.map(np.testing.assert_array_equal, *(gptjax.load(run.workdir).params for run in (trial, unbroken)))
+    return last
 
 
-def logged(workdir):
-    lines = map(json.loads, (workdir / "metrics.jsonl").read_text().splitlines())
-    return [[line.get(key) for key in ("step", "loss", "learning_rate", "grad_norm", "val_loss")] for line in lines]
-
-
-def soak(folder, kills, rng):
-    unbroken, killed, steps = folder / "unbroken", folder / "killed", (kills + 10) * STEPS_A_KILL
-    finish(start(unbroken, steps), unbroken, 0)
-    killed.with_suffix(".log").touch()
-    log, start_up, in_start_up, in_saves = killed / "metrics.jsonl", 3.0, 0, 0
-    unfinished = set()
-    for kill in range(1, kills + 1):
-        began, process = time.monotonic(), start(killed, steps)
-        if rng.random() < 0.25:
-            time.sleep(rng.uniform(0.3, 1) * start_up)
-            in_start_up += 1
-        else:
-            # Beyond what earlier processes logged, so that this one is under way.
-            goal = max(kill * STEPS_A_KILL + rng.randrange(-4, 4), lines_in(log) + 1)
-            while lines_in(log) < goal and process.is_alive():
-                time.sleep(0.01)
-            start_up = min(time.monotonic() - began, 2 * start_up)
-            time.sleep(rng.uniform(0, 0.1))
-        process.kill()
-        finish(process, killed, -signal.SIGKILL)
-        unfinished, earlier = {path.stat().st_mtime_ns for path in killed.glob("checkpoints/*tmp*")}, unfinished
-        in_saves += bool(unfinished - earlier)
-        print(f"kill {kill}/{kills} after step {lines_in(log)}", file=sys.stderr)
-    finish(start(killed, steps), killed, 0)
-
-    np.testing.assert_equal(logged(killed), logged(unbroken))
-    jax.tree.map(np.testing.assert_array_equal, gptjax.load(killed).params, gptjax.load(unbroken).params)
-    print(
-        f"{kills} kills ({in_start_up} aimed at start-up; {in_saves} left an unfinished save): "
-        f"the final weights and all {len(logged(killed))} logged steps equal the unbroken run's."
-    )
-
-
-def lines_in(path):
-    return path.read_bytes().count(b"\n") if path.exists() else 0
+def soak(folder, plan, rng):
+    (folder / "text.txt").write_bytes(Path(argparse.__file__).read_bytes())
+    os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0"
+    options = {"disk": {}, "bucket": {"bucket": serve_bucket(folder)}, "hosts": {"hosts": 2}}
+    done, steps = itertools.count(1), 0
+    for place, faults in FAULTS.items():
+        if names := [name for where, name in plan if where == place]:
+            trial = Trial(folder, place, **options[place])
+            for name in names:
+                print(f"{next(done)}/{len(plan)} {place}: {name}", end="", file=sys.stderr, flush=True)
+                began, detail = time.monotonic(), faults[name](trial, rng)
+                print(f"{f' ({detail})' if detail else ''}, {time.monotonic() - began:.0f} s", file=sys.stderr)
+            steps += compare(trial)
+    print(f"After {len(plan)} faults, the final weights and all {steps} logged steps equal the unbroken runs'.")
 
 
 if __name__ == "__main__":
+    kinds = [(place, name) for place, faults in FAULTS.items() for name in faults]
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--kills", type=int, default=100)
+    parser.add_argument("--faults", type=int, default=200)
+    parser.add_argument("--only", nargs="+", metavar="PLACE:NAME", help=", ".join(map(":".join, kinds)))
+    parser.add_argument("--kills", type=int, help="so many SIGKILLs on a disk, and no other fault")
     parser.add_argument("--seed", type=int, default=0)
     args = parser.parse_args()
+    chosen = [tuple(kind.split(":", 1)) for kind in args.only or ()] or kinds
+    if unknown := set(chosen) - set(kinds):
+        parser.error(f"there is no fault {':'.join(min(unknown))}.")
+    if args.kills is not None:
+        chosen, args.faults = [("disk", name) for name in KILLS], args.kills
+    rng = random.Random(args.seed)
     with tempfile.TemporaryDirectory() as folder:
-        soak(Path(folder), args.kills, random.Random(args.seed))
+        soak(Path(folder), list(itertools.islice(shuffled_rounds(chosen, rng), args.faults)), rng)

@@ -8,7 +8,8 @@ import threading
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from gptjax.system.errors import Error, Outage, exit_status
+from gptjax.system import hosts
+from gptjax.system.errors import Error, exit_status
 
 # Those that people and schedulers send, and that end a process unless it handles them.
 _ENDING = ("SIGINT", "SIGTERM", "SIGHUP", "SIGQUIT", "SIGUSR1", "SIGUSR2", "SIGALRM", "SIGXCPU", "SIGPWR")
@@ -71,7 +72,7 @@ class Failures:
     def share(self, status: int) -> None:
         """Takes on the failure of another host, given the highest `status` of them all."""
         if status and not self.first:
-            self.first = (Outage if status == Outage.status else Error)("Another host failed. Its output says why.")
+            self.first = hosts.failed_elsewhere(status)
 
 
 def require_finite(step: int, figures: dict[str, float]) -> None:

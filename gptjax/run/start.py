@@ -38,6 +38,7 @@ if TYPE_CHECKING:
     from gptjax.storage.models import StoredModel
 
 
+@hosts.depending_on_others()
 def run(
     config: Config, workdir: Workdir, profile: bool = False, prepared: str | None = None, on_log: OnLog | None = None
 ) -> TrainResult:

@@ -1,12 +1,14 @@
 """Joins the processes of a pod or cluster, and lets them agree. With one process, nothing is sent."""
 
+import contextlib
 import functools
 import json
 import os
+import re
 import threading
 import time
 import uuid
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, wait
 from typing import Any
 
@@ -17,11 +19,12 @@ from jax.experimental.compilation_cache import compilation_cache
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 
 from gptjax.system import console, runtime
-from gptjax.system.errors import Error, Outage, require
+from gptjax.system.errors import Error, Outage, exit_status, require
 
 HEARTBEAT_SECONDS = 60  # When a process has been silent for this long, JAX ends the others.
 POLL_SECONDS = 0.5
 VISIBLE_SECONDS = 10  # A network disk may take a moment to show one host's new file to another.
+_HOST_LOST = re.compile(r"Gloo|NCCL|UNAVAILABLE|DEADLINE_EXCEEDED|[Cc]oordination")
 
 
 def connect(coordinator: str | None = None, num_processes: int | None = None, process_id: int | None = None) -> None:
@@ -156,6 +159,34 @@ def on_first(work: Callable[[], Any]) -> Any:
     if "error" in reply:
         raise (Outage if reply["passing"] else Error)(reply["error"])
     return reply["result"]
+
+
+def on_each(work: Callable[[], Any]) -> Any:
+    """Runs `work`, which must not involve the other hosts. If it fails on one, it fails on all."""
+    try:
+        result = work()
+    except Exception as error:
+        highest(exit_status(error))
+        raise
+    if status := highest(0)[0]:
+        raise failed_elsewhere(status)
+    return result
+
+
+def failed_elsewhere(status: int) -> Error:
+    return (Outage if status == Outage.status else Error)("Another host failed. Its output says why.")
+
+
+@contextlib.contextmanager
+def depending_on_others() -> Iterator[None]:
+    """Reports the loss of another host as an outage."""
+    try:
+        yield
+    except (ValueError, RuntimeError) as error:  # JAX raises either.
+        if not (jax.distributed.is_initialized() and _HOST_LOST.search(str(error))):
+            raise
+        cause = str(error).partition("\n")[0][:300]
+        raise Outage(f"Another host is gone or out of reach ({cause}). Start the same command on all again.") from error
 
 
 def require_shared(folder: epath.Path) -> None:

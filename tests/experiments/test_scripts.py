@@ -144,8 +144,12 @@ def test_slurm_restarts_on_what_passes_and_stops_on_what_does_not(tmp_path, stat
     assert (len(lines(tmp_path / "starts")), job.returncode) == (starts, statuses[starts - 1])
 
 
+@needs_linux
 @pytest.mark.slow
 def test_a_short_soak():
-    result = subprocess.run([sys.executable, EXPERIMENTS / "soak.py", "--kills=5"], capture_output=True, text=True)
+    faults = ["SIGKILL", "a closed terminal", "a full disk", "a reader", "damage to a checkpoint's arrays"]
+    kinds = [*(f"disk:{name}" for name in faults), "bucket:the log refused", "hosts:a host dies"]
+    command = [sys.executable, EXPERIMENTS / "soak.py", f"--faults={len(kinds)}", "--only", *kinds]
+    result = subprocess.run(command, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
-    assert "all 150 logged steps equal" in result.stdout
+    assert result.stdout.startswith("After 7 faults, the final weights and all")

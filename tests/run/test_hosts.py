@@ -52,14 +52,26 @@ def step_of(trainer):
     return step
 
 gptjax.Trainer.step = property(step_of)
+batches, windows = gptjax.data.TrainLoader.batches, gptjax.data.ValidationSet.batches
+
+def failing(read, event, count):
+    def generate(*arguments):
+        for index, batch in enumerate(read(*arguments)):
+            if (seen.event, args.process_id, index) == (event, 1, count):
+                raise gptjax.Outage("Another host failed. Its output says why.")
+            yield batch
+    return generate
+
+gptjax.data.TrainLoader.batches = failing(batches, "no data", 7)
+gptjax.data.ValidationSet.batches = failing(windows, "no validation", 0)
 report = {}
-for event in ("quiet", "signal", "resumed", "overdue", "slow", "nan"):
+for event in ("quiet", "signal", "resumed", "overdue", "slow", "nan", "no data", "no validation", "validated"):
     vars(seen).update(step=0, waits=set(), event=event)
     settings = {"train.log_every": 15, "train.eval_every": 0, "train.checkpoint_minutes": 0.02 * (event == "overdue")}
-    workdir = os.path.join(args.workdir, event.replace("resumed", "signal"))
+    workdir = os.path.join(args.workdir, {"resumed": "signal", "validated": "no validation"}.get(event, event))
     try:
         ending = gptjax.train(gptjax.load_config(args.config, settings), workdir).status
-    except (gptjax.Interrupted, gptjax.Diverged) as error:
+    except (gptjax.Interrupted, gptjax.Diverged, gptjax.Outage) as error:
         ending = str(error)
     report[event] = {"waits": sorted(seen.waits), "steps": seen.step, "ending": ending}
 with open(os.path.join(args.workdir, f"{args.process_id}.json"), "w") as file:
@@ -90,6 +102,15 @@ def test_a_signal_to_one_host_stops_both_a_step_later_and_the_run_resumes_exactl
     assert (seen["signal"]["steps"], seen["resumed"]["steps"]) == (8, 12)
     assert seen["signal"]["ending"].startswith("Saved step 8 ")
     assert metrics(folder / "signal") == metrics(folder / "quiet")
+
+
+@pytest.mark.slow
+def test_data_that_fails_on_one_host_saves_on_both(two_hosts):
+    folder, seen = two_hosts
+    assert (seen["no data"]["steps"], os.listdir(folder / "no data/checkpoints")) == (7, ["7"])
+    assert (seen["no validation"]["steps"], seen["validated"]["steps"]) == (20, 0)
+    assert seen["no data"]["ending"] == seen["no validation"]["ending"] != "finished"
+    assert metrics(folder / "no validation") == metrics(folder / "quiet")
 
 
 @pytest.mark.slow

@@ -156,7 +156,9 @@ def test_watchers_that_stall_or_fail_hold_nothing_up(run_file, unbroken, tmp_pat
 
 def test_a_tracker_that_never_answers_is_left_behind(train, tmp_path, monkeypatch, capsys):
     never = threading.Event()
-    monkeypatch.setitem(sys.modules, "wandb", types.SimpleNamespace(init=lambda **_: never.wait() and None, Settings=dict))
+    monkeypatch.setitem(
+        sys.modules, "wandb", types.SimpleNamespace(init=lambda **_: never.wait() and None, Settings=dict)
+    )
     monkeypatch.setattr(tracking, "FINISHING_SECONDS", 0)
     assert train(tmp_path, train__wandb_project="p", train__stop_after=2).step == 2
     assert "may lack the last lines" in capsys.readouterr().err
