@@ -182,10 +182,14 @@ def depending_on_others() -> Iterator[None]:
     """Reports the loss of another host as an outage."""
     try:
         yield
-    except (ValueError, RuntimeError) as error:  # JAX raises either.
-        if not (jax.distributed.is_initialized() and _HOST_LOST.search(str(error))):
+    except Exception as error:
+        root: BaseException = error
+        while root.__cause__:  # It may have come as the failure of a save.
+            root = root.__cause__
+        lost = isinstance(root, ValueError | RuntimeError) and _HOST_LOST.search(str(root))
+        if isinstance(error, Outage) or not (lost and jax.distributed.is_initialized()):
             raise
-        cause = str(error).partition("\n")[0][:300]
+        cause = str(root).partition("\n")[0][:300]
         raise Outage(f"Another host is gone or out of reach ({cause}). Start the same command on all again.") from error
 
 
