@@ -5,22 +5,34 @@ import dataclasses
 import inspect
 import itertools
 
-from gptjax.config import Config
+from gptjax.config import Config, limits
 
-INTRODUCTION = """# Settings
+INTRODUCTION = f"""# Settings
 
 Set any of these in a config file, or with `--config.KEY=VALUE`. On the command line, `none` unsets a key, and a list is
 JSON. `python experiments/config_reference.py > docs/config.md` writes this page from the source.
+
+A number outside its range is refused; a round bracket leaves that end out. Further limits:
+
+| what | at most |
+| --- | --- |
+| entries in a list | {limits.LONGEST_LIST:,} |
+| `train.batch_size` times the sequence's length | {limits.MOST_TOKENS_A_STEP:,} |
+| `model.num_heads` times `model.head_dim` | {limits.WIDEST:,} |
+| the sequence's length over `train.attention_block` | {limits.MOST_BLOCKS_A_SEQUENCE:,} |
+
+## seed
 """
 
 
 def table(section, prefix):
-    yield "| key | default | meaning |\n| --- | --- | --- |"
+    yield "| key | default | range | meaning |\n| --- | --- | --- | --- |"
     for field, text in itertools.pairwise(ast.parse(inspect.getsource(section)).body[0].body):
         if isinstance(field, ast.AnnAssign) and isinstance(text, ast.Expr):
             default = getattr(section, field.target.id)
             shown = "unset" if default in (None, ()) else f"`{default}`"
-            yield f"| `{prefix}{field.target.id}` | {shown} | {text.value.value} |"
+            key = prefix + field.target.id
+            yield f"| `{key}` | {shown} | {limits.RANGES.get(key, '')} | {text.value.value} |"
 
 
 def page():

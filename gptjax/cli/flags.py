@@ -2,6 +2,8 @@
 
 import argparse
 
+from gptjax.config.limits import RANGES
+
 
 def add_config(parser: argparse.ArgumentParser, required: bool = True) -> None:
     parser.add_argument(
@@ -39,5 +41,10 @@ def add_dtype(parser: argparse.ArgumentParser) -> None:
 def add_hosts(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("many hosts (found without flags on Cloud TPU and Slurm)")
     group.add_argument("--coordinator", metavar="HOST:PORT", help="the address of process 0")
-    group.add_argument("--num_processes", type=int, metavar="N", help="how many processes there are")
+    group.add_argument("--num_processes", type=process_count, metavar="N", help="how many processes there are")
     group.add_argument("--process_id", type=int, metavar="I", help="which one this is, from 0")
+
+
+def process_count(text: str) -> int:
+    RANGES["mesh.data"].require("--num_processes", int(text))
+    return int(text)

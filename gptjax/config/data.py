@@ -1,8 +1,8 @@
 """The `data` section: where the text comes from and how it becomes tokens."""
 
-import math
 from dataclasses import dataclass
 
+from gptjax.config.limits import require_within
 from gptjax.system.errors import Error, require, require_choice
 
 FORMATS = ("text", "json", "csv", "tsv", "parquet", "tokens")
@@ -58,18 +58,13 @@ class DataConfig:
     """The disk space on each host for copies of shards that lie in a bucket."""
 
     def __post_init__(self) -> None:
-        require(0 < self.val_fraction < 1, f"data.val_fraction={self.val_fraction} must lie between 0 and 1.")
-        for key in ("vocab_size", "sample_chars", "max_tokens", "max_val_tokens", "workers"):
-            value = getattr(self, key)
-            require(value is None or value > 0, f"data.{key}={value} must be 1 or more.")
-        require(0 <= self.cache_gb < math.inf, f"data.cache_gb={self.cache_gb} must be 0 or more.")
+        require_within("data.", self)
         require(all(self.mixture or [self.source]), "A data source is empty. Name a file, folder or URL.")
         require(
             not self.weights or len(self.weights) == len(self.mixture),
             f"data.weights has {len(self.weights)} entries and data.mixture has {len(self.mixture)}. "
             "Give one weight for each source.",
         )
-        require(all(0 < w < math.inf for w in self.weights), f"data.weights={self.weights} must be positive.")
         if self.format is not None:
             require_choice("data.format", self.format, FORMATS)
         try:

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from gptjax.config import extensions
 from gptjax.config.extensible import Extensible
+from gptjax.config.limits import WIDEST, require_within
 from gptjax.system.errors import Error, require, require_choice
 
 ARCHITECTURES = ("gpt", "toy")
@@ -82,11 +83,7 @@ class ModelConfig(Extensible):
     """Letters that repeat over the layers, as in `SSSL`: an `S` layer has the window, an `L` none. Unset: `S`."""
 
     def __post_init__(self) -> None:
-        sizes = ("num_layers", "d_model", "num_heads", "num_kv_heads", "head_dim", "d_ff", "context_length")
-        for key in (*sizes, "vocab_size", "norm_eps", "rope_theta", "init_std", "logit_cap", "mup_base_width"):
-            value = getattr(self, key)
-            require(value is None or value > 0, f"model.{key}={value} must be above 0.")
-        require(0 <= self.dropout < 1, f"model.dropout={self.dropout} must be at least 0 and below 1.")
+        require_within("model.", self)
         require_choice("model.architecture", self.architecture, ARCHITECTURES)
         require(
             self.architecture != "toy"
@@ -98,7 +95,6 @@ class ModelConfig(Extensible):
         for kind in ("attention", "mlp", "block"):
             extensions.require_known(kind, extensions.choice(kind, self))
         window, pattern = (extensions.setting(self, key) for key in ("sliding_window", "window_pattern"))
-        require(window is None or window > 0, f"model.sliding_window={window} must be 1 or more.")
         if pattern is not None:
             require(re.fullmatch("[SL]+", pattern), f"model.window_pattern={pattern!r} must be S and L, as in SSSL.")
             require(window or "S" not in pattern, f"model.window_pattern={pattern} needs a model.sliding_window.")
@@ -109,6 +105,10 @@ class ModelConfig(Extensible):
         if self.head_dim is None:
             _require_divisor("num_heads", self.num_heads, "d_model", self.d_model)
         _require_divisor("num_kv_heads", self.kv_heads, "num_heads", self.num_heads)
+        require(
+            self.num_heads * self.head_width <= WIDEST,
+            f"model.num_heads={self.num_heads} times model.head_dim={self.head_dim} must be at most {WIDEST:,}.",
+        )
         require(
             self.positions != "rope" or self.head_width % 2 == 0,
             f"Rotary positions turn pairs of channels, but a head is {self.head_width} wide. "

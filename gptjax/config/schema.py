@@ -5,13 +5,14 @@ import json
 import math
 import numbers
 import os
+import reprlib
 import types
 import typing
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, TypeVar
 
-from gptjax.config import extensions
+from gptjax.config import extensions, limits
 from gptjax.config.data import DataConfig
 from gptjax.config.extensible import Extensible
 from gptjax.config.model import ModelConfig
@@ -32,7 +33,7 @@ class Config:
     mesh: MeshConfig = field(default_factory=MeshConfig)
 
     def __post_init__(self) -> None:
-        require(0 <= self.seed < 2**32, f"seed={self.seed} must be at least 0 and below 2**32.")
+        limits.require_within("", self)
 
     @property
     def sequence_length(self) -> int:
@@ -51,8 +52,18 @@ def resolve(config: Config) -> Config:
         f"train.sequence_length={train.sequence_length} exceeds model.context_length={model.context_length}. "
         "Lower it, or leave it unset.",
     )
-    if optimizer.warmup_steps >= train.steps:
-        optimizer = replace(optimizer, warmup_steps=train.steps // 10)
+    length, block = config.sequence_length, train.attention_block
+    require(
+        config.tokens_per_step <= limits.MOST_TOKENS_A_STEP,
+        f"train.batch_size={train.batch_size} sequences of {length:,} tokens exceed the limit of "
+        f"{limits.MOST_TOKENS_A_STEP:,} tokens a step. Lower either.",
+    )
+    require(
+        not block or length <= block * limits.MOST_BLOCKS_A_SEQUENCE,
+        f"train.attention_block={block} cuts {length:,} tokens into over {limits.MOST_BLOCKS_A_SEQUENCE:,} blocks. "
+        "Raise it, or leave it unset.",
+    )
+    optimizer = fitted_warmup(optimizer, train.steps)
     if data.fit_to_run and data.max_tokens is None:
         # One sequence more, for the last target and for the shift of the windows.
         data = replace(data, max_tokens=train.steps * config.tokens_per_step + config.sequence_length + 1)
@@ -60,6 +71,10 @@ def resolve(config: Config) -> Config:
     train = replace(train, sequence_length=config.sequence_length)
     used = {"model": model, "optimizer": optimizer, "train": train}
     return replace(config, data=data, **{name: _without_unused_keys(name, section) for name, section in used.items()})
+
+
+def fitted_warmup(optimizer: OptimizerConfig, steps: int) -> OptimizerConfig:
+    return optimizer if optimizer.warmup_steps < steps else replace(optimizer, warmup_steps=steps // 10)
 
 
 def _without_unused_keys(name: str, section: Extensible) -> Any:
@@ -153,7 +168,7 @@ def convert(key: str, value: Any, kind: Any) -> Any:
         except (ValueError, OverflowError):
             continue
     expected = " or ".join(_TYPE_NAMES.get(option, "a list") for option in wanted)
-    raise Error(f"{key}={value!r} should be {expected}.")
+    raise Error(f"{key}={reprlib.repr(value)} should be {expected}.")
 
 
 _NONES = ("None", "none", "null")
@@ -188,7 +203,7 @@ def _parse_list(text: str, item: Any, only_choice: bool) -> list[Any]:
     try:
         if isinstance(parsed := json.loads(text), list):
             return parsed
-    except ValueError:
+    except (ValueError, RecursionError):
         pass
     if not only_choice:
         raise ValueError(text)

@@ -4,7 +4,8 @@ from dataclasses import dataclass
 
 from gptjax.config import extensions
 from gptjax.config.extensible import Extensible
-from gptjax.system.errors import require, require_choice
+from gptjax.config.limits import require_within
+from gptjax.system.errors import require_choice
 
 SCHEDULES = ("cosine", "linear", "wsd", "constant")
 DTYPES = ("float32", "bfloat16")
@@ -45,14 +46,7 @@ class OptimizerConfig(Extensible):
     def __post_init__(self) -> None:
         extensions.require_known("optimizer", self.name)
         require_choice("optimizer.schedule", self.schedule, SCHEDULES)
-        for key in ("learning_rate", "warmup_steps", "weight_decay", "clip_norm", "final_fraction", "muon_rms"):
-            value = getattr(self, key)
-            require(value is None or value >= 0, f"optimizer.{key}={value} must be 0 or more.")
-        for key in ("beta1", "beta2", "muon_momentum"):
-            value = getattr(self, key)
-            require(0 <= value < 1, f"optimizer.{key}={value} must be at least 0 and below 1.")
-        require(0 < self.decay_fraction <= 1, f"optimizer.decay_fraction={self.decay_fraction} must be in (0, 1].")
-        require(self.epsilon > 0, f"optimizer.epsilon={self.epsilon} must be above 0.")
+        require_within("optimizer.", self)
 
 
 @dataclass(frozen=True)
@@ -115,14 +109,7 @@ class TrainConfig(Extensible):
     """Glob patterns over the weights' dotted names, such as `blocks.mlp.*`. The others are frozen. Unset: all train."""
 
     def __post_init__(self) -> None:
-        sizes = ("steps", "batch_size", "microbatch_size", "sequence_length", "attention_block", "eval_tokens")
-        for key in (*sizes, "final_eval_tokens", "log_every", "keep_checkpoints", "stop_after"):
-            value = getattr(self, key)
-            require(value is None or value > 0, f"train.{key}={value} must be 1 or more.")
-        for key in ("eval_every", "checkpoint_every", "checkpoint_minutes", "sample_tokens", "z_loss"):
-            require(getattr(self, key) >= 0, f"train.{key}={getattr(self, key)} must be 0 or more.")
-        require((self.device_memory_gb or 0) >= 0, f"train.device_memory_gb={self.device_memory_gb} must be above 0.")
-        require(self.steps < 2**31, f"train.steps={self.steps} must be below 2**31.")
+        require_within("train.", self)
         extensions.require_known("objective", self.objective)
         require_choice("train.dtype", self.dtype, DTYPES)
         require_choice("train.precision", self.precision, PRECISIONS)
@@ -140,5 +127,4 @@ class MeshConfig:
     """Devices that split each layer's heads and hidden units. Unset: 1."""
 
     def __post_init__(self) -> None:
-        for key, value in vars(self).items():
-            require(value is None or value > 0, f"mesh.{key}={value} must be 1 or more, or unset.")
+        require_within("mesh.", self)

@@ -13,7 +13,7 @@ from gptjax.config.training import REMATS
 from gptjax.ops import sharding
 from gptjax.ops.attention import choose_kernel
 from gptjax.run.blueprint import Blueprint
-from gptjax.run.memory import ERROR, estimate_memory
+from gptjax.run.memory import ERROR, batch_memory, estimate_memory
 from gptjax.run.mesh import mesh_shape, usable_meshes
 from gptjax.system import console, hosts
 from gptjax.system.errors import Error
@@ -112,7 +112,14 @@ class Layouts:
 
     def require_room(self) -> None:
         """Refuses what cannot fit even if the estimate is as high as it can be, and warns of what may not."""
-        if self.limit is None or self.fits(self.chosen):
+        if self.limit is None:
+            return
+        if (batches := batch_memory(self.config, self.chosen.mesh)) > self.limit:
+            raise Error(
+                f"Batches of {self.config.tokens_per_step:,} tokens need {console.size(batches)} on each device, "
+                f"which has {console.size(self.limit)}. Lower train.batch_size."
+            )
+        if self.fits(self.chosen):
             return
         needs = f"needs about {console.size(self.chosen.total)} on each device, which has {console.size(self.limit)}"
         if self.chosen.total > (1 + ERROR) * self.limit:
@@ -137,6 +144,10 @@ def _host_memory() -> int:
     if not hasattr(os, "sysconf"):
         return 0
     limits = [os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")]
+    import resource
+
+    if (cap := resource.getrlimit(resource.RLIMIT_AS)[0]) != resource.RLIM_INFINITY:  # That of `ulimit -v`.
+        limits.append(cap)
     for path in map(Path, ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")):
         if path.exists() and (limit := path.read_text().strip()).isdecimal():  # A container's.
             limits.append(int(limit))

@@ -1,14 +1,16 @@
 """The memory that a train step takes on each device: an estimate from the shapes alone, and the compiler's account."""
 
+import collections
+import functools
 import math
-import statistics
 from types import SimpleNamespace
 from typing import Any
 
 import jax
 
-from gptjax.config import Config
+from gptjax.config import Config, ModelConfig
 from gptjax.config.model import layer_windows
+from gptjax.data import Batch
 from gptjax.model import WeightSpec
 from gptjax.model.weights import head_spec
 from gptjax.ops import sharding
@@ -71,6 +73,18 @@ def estimate_memory(
     }
 
 
+def batch_memory(config: Config, mesh: tuple[int, int, int]) -> int:
+    """Bytes of a device's rows, in the step at work and the next. They matter only in a batch of absurd size."""
+    return 2 * len(Batch._fields) * 4 * config.tokens_per_step // (mesh[0] * mesh[1])
+
+
+@functools.lru_cache(16)  # A search for a layout asks many times, and a long sequence has many blocks.
+def scored_keys(model: ModelConfig, length: int, block: int | None) -> float:
+    """How many keys the blocked kernel scores for a query, over all the layers."""
+    windows = collections.Counter(layer_windows(model))
+    return sum(layers * blocked_scores(length, window, block) for window, layers in windows.items())
+
+
 def compiled_memory(step: jax.stages.Compiled) -> int:
     """Bytes on one device. The state is donated, so the outputs share its memory with the arguments."""
     used: Any = step.memory_analysis()
@@ -96,7 +110,7 @@ def _values_a_token(
     D, F, H, K, E = c.d_model, c.mlp_width // tensor, c.num_heads // tensor, c.kv_heads // tensor, c.head_width
     padded = E + -E % _TPU_LANES if platform == "tpu" else E
     kernel = kernel if c.attention == "causal" else "plain"
-    blocked = statistics.mean(blocked_scores(T, window, config.train.attention_block) for window in layer_windows(c))
+    blocked = scored_keys(c, T, config.train.attention_block) / c.num_layers
     attention_weights = {"plain": H * T, "blocked": int(H * blocked)}.get(kernel, 0)
     gated = c.mlp == "swiglu"
     joined = H * E * (kernel != "cudnn")  # The other kernels take the heads' axis first.

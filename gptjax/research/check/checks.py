@@ -15,14 +15,14 @@ import jax.numpy as jnp
 import numpy as np
 from etils import epath
 
-from gptjax.config import Config, DataConfig, MeshConfig, ModelConfig, TrainConfig, build, load_config
+from gptjax.config import Config, DataConfig, MeshConfig, ModelConfig, TrainConfig, build, load_config, resolve
 from gptjax.data import Batch
 from gptjax.model import Execution
 from gptjax.ops.attention import KERNELS, choose_kernel, plain_attention
 from gptjax.ops.cross_entropy import Head, chunked_cross_entropy, plain_cross_entropy
 from gptjax.ops.mask import Mask
 from gptjax.research.check.tuning import random_batch, tune
-from gptjax.run.start import run
+from gptjax.run.start import require_layout, run, with_source_model
 from gptjax.run.trainer import Trainer
 from gptjax.storage.run.workdir import Workdir
 from gptjax.system import console, hosts
@@ -48,7 +48,7 @@ def check(workdir: PathLike | None = None, config: Any = None) -> Iterator[Check
     `config` is the one to time: by default `gpt2` on an accelerator, and a small model on a CPU.
     """
     hosts.connect()
-    timed = _default_config() if config is None else build(Config, config)
+    timed = _default_config() if config is None else _sized(build(Config, config))
     if workdir is None and jax.process_count() > 1:
         raise Error("Many hosts need a folder that they all can see. Give --workdir, such as a gs:// path.")
     checks: dict[str, Callable[[], tuple[bool, str]]] = {
@@ -66,6 +66,14 @@ def check(workdir: PathLike | None = None, config: Any = None) -> Iterator[Check
         except (Error, OSError, jax.errors.JaxRuntimeError) as error:
             ok, detail = False, str(error).split("\n")[0]
         yield Check(name, hosts.highest(not ok) == [0], detail, round(time.monotonic() - start, 1))
+
+
+def _sized(config: Config) -> Config:
+    """In the shape that it would train in. What `train` would refuse is refused before the first check."""
+    config = with_source_model(config)[0]
+    vocab_size = config.model.vocab_size or config.data.vocab_size
+    require_layout(resolve(config), vocab_size)
+    return replace(config, model=replace(config.model, vocab_size=vocab_size))
 
 
 def _default_config() -> Config:

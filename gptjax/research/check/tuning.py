@@ -38,8 +38,10 @@ def tokens_per_second(trainer: Trainer) -> float:
 
 
 def tune(config: Config) -> str:
-    """Tries microbatch sizes, then block sizes with the best of those, and names the winners as flags."""
-    config = replace(config, model=replace(config.model, vocab_size=config.model.vocab_size or config.data.vocab_size))
+    """Tries microbatch sizes, then block sizes with the best of those, and names the winners as flags.
+
+    `config` has its vocabulary's size.
+    """
     usual = Trainer(config)
     share, shards = usual.microbatch_size * usual.passes, usual.pass_size // usual.microbatch_size
     fitting = divisors(share, LARGEST_MICROBATCH)

@@ -6,11 +6,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from gptjax.config.model import layer_windows
 from gptjax.model import Execution, Params, count_parameters
-from gptjax.ops.attention import blocked_scores
 from gptjax.ops.orthogonalize import ROUNDS
 from gptjax.run.blueprint import Blueprint
+from gptjax.run.memory import scored_keys
 
 # What each thing costs a CPU, in the FLOPs that `matmul_rate` gets through in the same time. These are fitted to
 # steps on one machine; experiments/benchmarks/predicted_time.py shows how they do on another.
@@ -33,8 +32,7 @@ def cpu_work(blueprint: Blueprint, remat: str) -> dict[str, float]:
     """The amounts in a step of each thing that a CPU spends time on."""
     config = blueprint.config
     c, T, tokens = config.model, config.sequence_length, config.tokens_per_step
-    scored = sum(blocked_scores(T, window, config.train.attention_block) for window in layer_windows(c))
-    scores = blueprint.model.attentions() * c.num_heads * scored
+    scores = blueprint.model.attentions() * c.num_heads * scored_keys(c, T, config.train.attention_block)
     again = 4 / 3 if remat == "full" else 1
     muon = (config.optimizer.name == "muon") * _muon_flops(blueprint.trained)
     return {

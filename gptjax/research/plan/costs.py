@@ -27,6 +27,7 @@ from gptjax.system.gpu_compiler import gpu_devices
 from gptjax.system.hardware import CHIPS, chip_of, parse_hardware, tpu_devices
 
 ASSUMED_MFU = 0.4
+ABSURD_EXCESS = 100  # Tracing a step that needs so many times the memory can take hours.
 # The shares of peak FLOP/s that others report. gptjax's own is unmeasured.
 REPORTED_MFU = {
     "tpu": ((0.15, 0.52), "JAX ports of GPT-2 reach on v6e, from untuned to the best"),
@@ -42,8 +43,8 @@ def make_plan(
     price: float | None = None,
 ) -> Plan:
     """`config` is resolved. `mfu` is the share of peak FLOP/s to assume, and `price` that of an hour of it all."""
-    require(mfu is None or 0 < mfu <= 1, f"--mfu={mfu} should be a share above 0 and up to 1, such as 0.4.")
-    require(price is None or 0 <= price < math.inf, f"--price={price} should be 0 or more.")
+    require(mfu is None or 1e-6 <= mfu <= 1, f"--mfu={mfu} should be a share from 1e-6 to 1, such as 0.4.")
+    require(price is None or 0 <= price <= 1e12, f"--price={price} should be from 0 to 1e12.")
     if hardware:
         name, count = parse_hardware(hardware)
         chip: Any = CHIPS[name]
@@ -65,6 +66,11 @@ def make_plan(
     compiled = None
     if target:  # What does not fit by a wide margin is not worth the compiler's time; the proposal is.
         hopeless = better and layout.total > 1.5 * (layouts.limit or 0)
+        require(
+            better or not layouts.limit or layout.total < ABSURD_EXCESS * layouts.limit,
+            f"There is nothing to compile: a device would need about {console.size(layout.total)} and has "
+            f"{console.size(layouts.limit or 0)}. Give more --hardware, or leave out --compile.",
+        )
         compiled = _compile(config, better if hopeless else layout, target, layouts.limit)
         compiled["overrides"] = layouts.changes(better) if better and hopeless else {}
         fits = compiled["fits"] and not hopeless
