@@ -38,7 +38,7 @@ from gptjax.storage.models import Export
 FIXTURES = Path(__file__).parent / "fixtures"
 PINNED = FIXTURES / "surface.txt"
 # Other parts of the package need these, and users are not promised them.
-INTERNAL = r"Layer\.(execution|function|place|stored_weight)|Trainer\.(blueprint|with_frozen)"
+INTERNAL = r"Layer\.(execution|function|place|stored_weight)|Trainer\.(blueprint|with_frozen|schedule|follow)"
 RESULTS = Corpus, Evaluation, Export, Plan, Report, ScalingLaw, SweepRun, Tokenizer, TrainResult
 FLAX_MEMBERS = {*dir(nn.Module), "name", "parent", "scope"}  # Flax copies some of these into each subclass.
 TOY = ["--config=toy", "--config.train.steps=12", "--config.train.sample_tokens=2"]

@@ -19,6 +19,7 @@ from gptjax.ops.attention import choose_kernel
 from gptjax.run.blueprint import Blueprint
 from gptjax.run.layout import Devices, Layouts
 from gptjax.run.mesh import make_mesh
+from gptjax.run.schedule import Schedule
 from gptjax.system import xla_options
 from gptjax.training.objective import OWN, Frozen
 from gptjax.training.optimizers import build_optimizer
@@ -54,6 +55,7 @@ class Trainer:
 
         self.model, self.kernel_obstacle = self._build(config.model, train.remat)
         self.optimizer = build_optimizer(config, blueprint.trained)
+        self.schedule = Schedule(config.optimizer, train.steps)
 
         self._replicated = self._sharding((), ())
         self._by_row = self._sharding(("batch",), (shards,))
@@ -78,6 +80,10 @@ class Trainer:
             frozen={name: Frozen(at.model, sources[name].read_params(at.params)) for name, at in places}
         )
 
+    def follow(self, schedule: Schedule) -> None:
+        """Before the first use of `step`."""
+        self.schedule, self._compiling = schedule, None
+
     @functools.cached_property
     def step(self) -> jax.stages.Compiled:
         """`step(state, put(batch)) -> (state, metrics)`. It consumes the state that it is given."""
@@ -94,7 +100,9 @@ class Trainer:
         shape = (self.config.train.batch_size, self.config.sequence_length)
         ids, weights = (jax.ShapeDtypeStruct(shape, t, sharding=self._by_row) for t in (jnp.int32, jnp.float32))
         batch: Any = (ids, ids, weights, ids if self._segmented else None)
-        pure = functools.partial(train_step, self.config, self.model, self.optimizer, self.passes)
+        pure = functools.partial(
+            train_step, self.config, self.model, self.optimizer, self.passes, schedule=self.schedule
+        )
         jitted = self._jit(pure, out_shardings=(self.shardings, self._replicated), donate_argnums=0)
         with jax.set_mesh(self.mesh):
             return jitted.lower(self.abstract_state, Batch(*batch))

@@ -105,7 +105,7 @@ def metrics_and_gradient(
 
 
 def train_step(
-    config: Config, model: Model, optimizer: optax.GradientTransformation, passes: int, state: State, batch: Batch
+    config: Config, model: Model, optimizer: Any, passes: int, state: State, batch: Batch, schedule: Any = None
 ) -> tuple[State, Metrics]:
     step = state.step + 1
     key, rows = seed_key(state.seed, step), len(batch.inputs_BT)
@@ -114,7 +114,7 @@ def train_step(
         metrics, gradient = metrics_and_gradient(config, model, passes, state.params, batch, key, state.frozen)
 
     norm = optax.tree.norm(gradient)
-    rate = learning_rate(config.optimizer, config.train.steps, step)
+    rate = schedule(step) if schedule else learning_rate(config.optimizer, config.train.steps, step)
 
     def update(params: Params, moments: Any) -> tuple[Params, Any]:
         limit = config.optimizer.clip_norm
