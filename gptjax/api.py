@@ -38,8 +38,12 @@ def plan(
     `compile` asks the real compiler, `mfu` is the share of peak FLOP/s to assume, and `price` is an hour's.
     """
     from gptjax.research.plan.costs import make_plan
+    from gptjax.run.unused import announce_unused
 
-    return make_plan(resolve(_with_source_model(build(Config, config))[0]), hardware, compile, mfu, price)
+    asked = _with_source_model(build(Config, config))[0]
+    result = make_plan(resolve(asked), hardware, compile, mfu, price)
+    announce_unused(asked, result.vocab_size)
+    return result
 
 
 def size_model(config: Any, parameters: int | str) -> tuple[dict[str, Any], int]:

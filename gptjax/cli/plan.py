@@ -6,6 +6,7 @@ import dataclasses
 import gptjax
 from gptjax.cli import flags
 from gptjax.cli.output import print_json
+from gptjax.system import console
 from gptjax.system.errors import require
 
 EXAMPLE = "gptjax plan --config=gpt2 --hardware=v5e-8 --price=9.6"
@@ -30,6 +31,8 @@ def run(args: argparse.Namespace) -> None:
         from gptjax.research.plan.sizing import config_file
 
         shape, count = gptjax.size_model(config, args.parameters)
+        for key in sorted(args.overrides.keys() & shape.keys() - {"train.steps"}):
+            console.warn(f"--parameters decides the shape, so {key} is {shape[key]}, not {args.overrides[key]}.")
         overrides = args.overrides | shape | {key: v for key, v in args.overrides.items() if key == "train.steps"}
         config, text = gptjax.load_config(base, overrides), config_file(base, overrides, count)
         if not args.json:

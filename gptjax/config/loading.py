@@ -10,7 +10,7 @@ from typing import Any
 from ml_collections import ConfigDict
 
 from gptjax.config import extensions
-from gptjax.config.schema import Config, apply_overrides, as_dict, build
+from gptjax.config.schema import OVERRIDDEN, Config, apply_overrides, as_dict, build
 from gptjax.system.errors import Error, did_you_mean, require
 
 
@@ -87,6 +87,8 @@ class ConfigFile:
 def _to_config_dict(config: Config) -> ConfigDict:
     # `build` checks keys and types, with better messages than ConfigDict's own.
     result = ConfigDict(type_safe=False)
-    for name, value in as_dict(config).items():
+    values = as_dict(config)
+    object.__setattr__(result, f"_{OVERRIDDEN}", values.pop(OVERRIDDEN, ()))
+    for name, value in values.items():
         result[name] = ConfigDict(value, type_safe=False) if isinstance(value, dict) else value
     return result

@@ -20,6 +20,8 @@ from gptjax.config.training import MeshConfig, OptimizerConfig, TrainConfig
 from gptjax.system.errors import Error, did_you_mean, require
 
 Section = TypeVar("Section")
+# No setting, but a record of which settings came from flags. A ConfigDict keeps it as an attribute, out of sight.
+OVERRIDDEN = "overridden"
 
 
 @dataclass(frozen=True)
@@ -31,6 +33,7 @@ class Config:
     optimizer: OptimizerConfig = field(default_factory=OptimizerConfig)
     train: TrainConfig = field(default_factory=TrainConfig)
     mesh: MeshConfig = field(default_factory=MeshConfig)
+    overridden: tuple[str, ...] = field(default=(), kw_only=True, compare=False, repr=False)  # Until it is resolved.
 
     def __post_init__(self) -> None:
         limits.require_within("", self)
@@ -69,8 +72,9 @@ def resolve(config: Config) -> Config:
         data = replace(data, max_tokens=train.steps * config.tokens_per_step + config.sequence_length + 1)
     model = replace(model, num_kv_heads=model.kv_heads, head_dim=model.head_width, d_ff=model.mlp_width)
     train = replace(train, sequence_length=config.sequence_length)
-    used = {"model": model, "optimizer": optimizer, "train": train}
-    return replace(config, data=data, **{name: _without_unused_keys(name, section) for name, section in used.items()})
+    used: dict[str, Any] = {"model": model, "optimizer": optimizer, "train": train}
+    used = {name: _without_unused_keys(name, section) for name, section in used.items()}
+    return replace(config, data=data, overridden=(), **used)
 
 
 def fitted_warmup(optimizer: OptimizerConfig, steps: int) -> OptimizerConfig:
@@ -100,7 +104,7 @@ def build(section: type[Section], values: Any, prefix: str = "") -> Section:
         if key in defaults:  # A config starts out with our default there, which stands for theirs.
             values = {k: v for k, v in values.items() if k != key or v != getattr(section, key)}
     kinds |= {key: type(default) for key, default in defaults.items()}
-    checked: dict[str, Any] = {}
+    checked: dict[str, Any] = {OVERRIDDEN: keys} if (keys := getattr(values, f"_{OVERRIDDEN}", None)) else {}
     for key, value in values.items():
         if dataclasses.is_dataclass(kinds.get(key)):
             checked[key] = build(kinds[key], value, f"{prefix}{key}.")
@@ -120,7 +124,7 @@ def as_dict(section: Any) -> dict[str, Any]:
     """The nested plain settings that `build` takes."""
     values = {key: as_dict(value) if dataclasses.is_dataclass(value) else value for key, value in vars(section).items()}
     extra = values.pop("extra", ())
-    return values | dict(extra)
+    return {key: value for key, value in values.items() if key != OVERRIDDEN or value} | dict(extra)
 
 
 def flatten(config: Config | dict[str, Any]) -> dict[str, Any]:
@@ -128,6 +132,7 @@ def flatten(config: Config | dict[str, Any]) -> dict[str, Any]:
     flat: dict[str, Any] = {}
     for name, value in (config if isinstance(config, dict) else as_dict(config)).items():
         flat |= {f"{name}.{k}": v for k, v in value.items()} if isinstance(value, dict) else {name: value}
+    flat.pop(OVERRIDDEN, None)
     return flat
 
 
@@ -218,6 +223,7 @@ def apply_overrides(values: Any, overrides: Mapping[str, Any]) -> None:
             raise unknown_key(key)
         section, _, name = key.rpartition(".")
         (values[section] if section else values)[name] = value
+    values[OVERRIDDEN] = tuple(dict.fromkeys([*values.get(OVERRIDDEN, ()), *overrides]))
     for key in before - _taken_keys(values) - set(overrides):  # Its extension is gone, and its value must go too.
         section, _, name = key.rpartition(".")
         values[section][name] = flatten(Config())[key]

@@ -96,7 +96,7 @@ class TrainConfig(Extensible):
     keep_best: bool = True
     """Also save and keep the step with the lowest validation loss."""
     init_from: str | None = None
-    """A model to fine-tune. Its shape and tokenizer replace the config's, but for dropout, a block and a window."""
+    """A model to fine-tune. Its shape and tokenizer replace the config file's. An override is applied or refused."""
     stop_after: int | None = None
     """Pause after this step. The schedule still spans `steps`."""
     sample_prompts: tuple[str, ...] = ("",)

@@ -6,6 +6,7 @@ from gptjax.config import Config, extensions
 from gptjax.data import TrainLoader
 from gptjax.model import count_parameters
 from gptjax.run.trainer import Trainer
+from gptjax.run.unused import announce_unused
 from gptjax.run.validation import Validation
 from gptjax.storage.run.workdir import Workdir
 from gptjax.system.console import note, quantity, warn
@@ -48,6 +49,7 @@ def brief(
     )
     for sentence in extensions.notes(config):
         note(sentence)
+    announce_unused(asked, model.vocabulary)
     if (trained := count_parameters(trainer.blueprint.trained)) < count_parameters(trainer.specs):
         note(f"train.trainable names {trained:,} parameters. The others are frozen.")
     if own := count_parameters(trainer.specs) - trainer.parameters:
@@ -78,7 +80,8 @@ def brief(
             "Watch the validation loss, or give it more text or fewer train.steps."
         )
     if stored and train.steps > stored.train.steps:
-        note(f"train.steps rises from {stored.train.steps:,} to {train.steps:,}, so the schedule moves with it.")
+        again = " The rate goes over to it from where it was, in a new warmup." * bool(trainer.schedule.raises)
+        note(f"train.steps rises from {stored.train.steps:,} to {train.steps:,}, so the schedule moves with it.{again}")
     if step:
         note(f"Resuming from step {step:,}.")
     elif stored:

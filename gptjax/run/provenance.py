@@ -15,6 +15,7 @@ import jax
 from gptjax.config import Config, extensions
 from gptjax.data import Corpus
 from gptjax.data.corpus import digest
+from gptjax.run.source import fingerprint
 from gptjax.run.trainer import Trainer
 from gptjax.storage.run.workdir import Workdir
 from gptjax.system.version import __version__
@@ -24,6 +25,7 @@ PACKAGE = Path(__file__).parents[1]
 
 def record_start(trainer: Trainer, corpus: Corpus, workdir: Workdir, step: int, frozen: dict[str, str]) -> None:
     resumed = workdir.holds_run()
+    earlier = workdir.read_record() if resumed else {}
     packages = ("jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "numpy", "sentencepiece")
     start: dict[str, Any] = {
         "time": datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds"),
@@ -42,13 +44,19 @@ def record_start(trainer: Trainer, corpus: Corpus, workdir: Workdir, step: int, 
     scored = min(corpus.val_tokens, trainer.config.train.final_eval_tokens)
     validation = digest([shard.digest for shard in corpus.validation.shards], scored)
     fingerprints = {"tokenizer": corpus.tokenizer.fingerprint, "validation": validation}
-    record = {
+    record: dict[str, Any] = {
         "parameters": trainer.parameters,
         "flops_per_token": trainer.flops_per_token,
         "data": {**corpus.summary(), **fingerprints, "in_workdir": in_workdir},
         "frozen_models": frozen,
-        "starts": [*(workdir.read_record()["starts"] if resumed else []), start],
+        "starts": [*earlier.get("starts", []), start],
     }
+    if trainer.schedule.raises:
+        record["raised"] = trainer.schedule.raises
+    if (name := trainer.config.train.init_from) and not step:
+        record["init_from"] = {"name": name, "fingerprint": fingerprint(name)}
+    elif name and "init_from" in earlier:
+        record["init_from"] = earlier["init_from"]
     workdir.write(trainer.config, None if resumed else corpus.tokenizer, record)
 
 

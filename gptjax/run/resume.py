@@ -15,28 +15,20 @@ from gptjax.storage.run.workdir import Workdir
 from gptjax.system.errors import Error
 from gptjax.training.step import State
 
-# How a run is computed, watched and saved. None of it changes what is learned, beyond rounding.
-_MAY_CHANGE = (
-    "mesh.",
-    "train.microbatch_size",
-    "train.device_memory_gb",
-    "train.remat",
-    "train.scan_layers",
-    "train.attention_",
-    "train.deterministic",
-    "train.stop_after",
-    "train.log_every",
-    "train.eval_every",
-    "train.checkpoint_",
-    "train.keep_",
-    "train.sample_",
-    "train.wandb_",
-)
+# The `train` keys for how a run is computed, watched and saved. None changes what is learned, beyond rounding.
+_MAY_CHANGE = {
+    *("microbatch_size", "device_memory_gb", "remat", "scan_layers", "attention_kernel", "attention_block"),
+    *("deterministic", "stop_after", "log_every", "eval_every", "checkpoint_every", "checkpoint_minutes"),
+    *("keep_checkpoints", "keep_best", "sample_prompts", "sample_tokens", "wandb_project"),
+}
 
 
 def shapes_learning(key: str) -> bool:
     """Whether the setting alone tells two runs apart. Data goes by its fingerprint, and so does the vocabulary."""
-    return not key.startswith((*_MAY_CHANGE, "data.", "model.vocab_size"))
+    section, _, name = key.partition(".")
+    return not (
+        section in ("mesh", "data") or key == "model.vocab_size" or (section == "train" and name in _MAY_CHANGE)
+    )
 
 
 def require_same_settings(config: Config, stored: Config, workdir: Workdir) -> None:
@@ -46,10 +38,12 @@ def require_same_settings(config: Config, stored: Config, workdir: Workdir) -> N
     new, old = flatten(resolve(config)), flatten(stored)
     keys = [key for key in new if shapes_learning(key)]
     if config.train.init_from and stored.train.init_from:
-        keys.remove("train.init_from")  # Its weights are no longer read, so it may have moved.
+        keys.remove("train.init_from")  # It goes by its fingerprint, so it may have moved.
     elif {config.data.tokenizer, stored.data.tokenizer} <= {*TRAINERS, "byte"}:
         keys += ["data.tokenizer"] + ["data.vocab_size"] * (config.data.tokenizer in ("bpe", "unigram"))
     if differences := _differences(keys, old, new):
+        if config.train.steps < stored.train.steps:
+            differences.append("to end that run early, keep its train.steps and set train.stop_after")
         raise _another_run(workdir, differences)
 
 

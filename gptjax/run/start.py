@@ -4,13 +4,11 @@ import contextlib
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from importlib import metadata
-from typing import TYPE_CHECKING
 
 import jax
 
 from gptjax.config import Config, extensions
 from gptjax.data import Corpus, Tokenizer, TrainLoader, open_corpus, prepare
-from gptjax.model import Params
 from gptjax.run import resume
 from gptjax.run.blueprint import Blueprint
 from gptjax.run.briefing import brief
@@ -22,8 +20,10 @@ from gptjax.run.profiling import Profiling
 from gptjax.run.progress import Progress
 from gptjax.run.provenance import record_divergence, record_start
 from gptjax.run.saving import Saving
+from gptjax.run.schedule import Schedule, raises_of
 from gptjax.run.settings import inherit, settle
 from gptjax.run.signals import Signals
+from gptjax.run.source import open_source, source_params
 from gptjax.run.tracking import require_wandb
 from gptjax.run.trainer import Trainer
 from gptjax.run.validation import Validation
@@ -31,10 +31,6 @@ from gptjax.storage.run.claim import claim
 from gptjax.storage.run.workdir import Workdir
 from gptjax.system import console, hosts, runtime
 from gptjax.system.files import is_remote
-from gptjax.training.objective import OWN
-
-if TYPE_CHECKING:
-    from gptjax.storage.models import StoredModel
 
 
 def run(
@@ -47,8 +43,8 @@ def run(
         console.warn(warning)
     hosts.require_shared(workdir.path)
     stored = workdir.read_config() if hosts.on_first(workdir.holds_run) else None
-    source = _source_model(config.train.init_from, workdir, stored) if config.train.init_from else None
-    asked = inherit(config, stored, source.config if source else None)
+    config, source = open_source(config, workdir, stored)
+    asked = inherit(config, stored, source)
     if stored:
         resume.require_same_settings(asked, stored, workdir)
     draft, tokenizer = settle(asked), source.tokenizer if source else None
@@ -73,8 +69,10 @@ def run(
         steps = range(start + 1, min(train.stop_after or train.steps, train.steps) + 1)
         if not steps:
             return _nothing_left(settled, workdir, start)
+        if start:
+            _follow_raises(trainer, config, corpus, workdir, start)
         brief(trainer, loader, validation, workdir, asked, stored, start)
-        state = trainer.with_frozen(state) if state else trainer.initial_state(_source_params(source, trainer))
+        state = trainer.with_frozen(state) if state else trainer.initial_state(source_params(source, trainer))
         frozen = resume.frozen_fingerprints(state)
         if start:
             hosts.on_first(lambda: resume.require_same_frozen(frozen, workdir))
@@ -107,7 +105,7 @@ def with_source_model(config: Config) -> tuple[Config, Tokenizer | None]:
     from gptjax.storage.models import open_model
 
     source = open_model(config.train.init_from)
-    return inherit(config, None, source.config), source.tokenizer
+    return inherit(config, None, source), source.tokenizer
 
 
 def require_layout(config: Config, vocab_size: int) -> None:
@@ -122,18 +120,11 @@ def require_layout(config: Config, vocab_size: int) -> None:
         Layouts(Blueprint(replace(config, model=model, train=train)), Devices.of(jax.devices())).require_room()
 
 
-def _source_model(init_from: str, workdir: Workdir, stored: Config | None) -> "StoredModel":
-    from gptjax.storage.models import open_model
-
-    # Once the run has a checkpoint it stands alone, and resumes even if the model it began from is gone.
-    own = stored and stored.train.init_from == init_from and hosts.on_first(workdir.checkpoints.steps)
-    return open_model(str(workdir.path) if own else init_from)
-
-
-def _source_params(source: "StoredModel | None", trainer: Trainer) -> Params | None:
-    return (
-        source.read_params({key: at for key, at in trainer.shardings.params.items() if key != OWN}) if source else None
-    )
+def _follow_raises(trainer: Trainer, config: Config, corpus: Corpus, workdir: Workdir, step: int) -> None:
+    cut_to = trainer.config.data.max_tokens if config.data.max_tokens is None else None  # By data.fit_to_run.
+    short = cut_to is not None and corpus.train_tokens >= cut_to
+    if raises := hosts.on_first(lambda: raises_of(config, workdir, step, short)):
+        trainer.follow(Schedule(config.optimizer, config.train.steps, raises))
 
 
 def _prepare(config: Config, workdir: Workdir, stored: Config | None, tokenizer: Tokenizer | None) -> str:

@@ -71,7 +71,7 @@ def test_llama_405b_can_be_planned():
     shape = {"num_layers": 126, "d_model": 16_384, "d_ff": 53_248, "num_heads": 128, "num_kv_heads": 8}
     shape |= {"vocab_size": 128_256, "context_length": 131_072, "norm": "rmsnorm", "positions": "rope"}
     shape |= {"mlp": "swiglu", "mlp_bias": False, "attention_out_bias": False}
-    run = {"train.batch_size": 2048, "train.sequence_length": 8192, "train.steps": 1_200_000}
+    run = {"mesh.tensor": 8, "train.batch_size": 2048, "train.sequence_length": 8192, "train.steps": 1_200_000}
     config = gptjax.load_config("125m", {f"model.{key}": value for key, value in shape.items()} | run)
     assert gptjax.plan(config, "h100-16384").parameters == 405_853_388_800
 

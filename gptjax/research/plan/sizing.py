@@ -33,6 +33,7 @@ def _count(model: ModelConfig) -> int:
 
 def propose(config: Config, target: int) -> tuple[dict[str, Any], int]:
     """Overrides of the config's shape and length, and the count that they give. Its other switches stay."""
+    require(not config.train.init_from, "The model in train.init_from has its size already. Leave one out.")
     base = replace(config.model, vocab_size=vocab_size(config))
     require(base.architecture == "gpt", "Only the gpt architecture can be sized. Start from another config.")
     tables = base.vocabulary * (1 if base.tie_embeddings else 2) + base.context_length * (base.positions == "learned")
