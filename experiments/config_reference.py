@@ -12,6 +12,8 @@ INTRODUCTION = f"""# Settings
 Set any of these in a config file, or with `--config.KEY=VALUE`. On the command line, `none` unsets a key, and a list is
 JSON. `python experiments/config_reference.py > docs/config.md` writes this page from the source.
 
+## Limits
+
 A number outside its range is refused; a round bracket leaves that end out. Further limits:
 
 | what | at most |
@@ -20,6 +22,23 @@ A number outside its range is refused; a round bracket leaves that end out. Furt
 | `train.batch_size` times the sequence's length | {limits.MOST_TOKENS_A_STEP:,} |
 | `model.num_heads` times `model.head_dim` | {limits.WIDEST:,} |
 | the sequence's length over `train.attention_block` | {limits.MOST_BLOCKS_A_SEQUENCE:,} |
+
+## Settings without effect
+
+Some keys rest on others: `optimizer.muon_rms` needs Muon, `model.rope_theta` rotary positions, and `train.z_loss` an
+objective that uses it. `train` and `plan` warn of an override that has no effect, and note a config file's `model` or
+`optimizer` key that has none. A sweep over a key that none of its runs would use is refused.
+
+With `train.init_from`, the trained model replaces the config file's, and a note names the keys. The file keeps its
+dropout, and any block or window; its context becomes the sequence's length, if it is shorter. An override, which is a
+flag, a sweep's value or an entry of `load_config`'s `overrides`, is applied or refused where it differs from the model:
+
+| override | with `train.init_from` |
+| --- | --- |
+| `model.dropout`, `sliding_window`, `window_pattern`, `rope_theta`, `norm_eps`, `logit_cap` | applied |
+| `model.context_length` | a shorter one keeps the first positions; a longer one needs rotary positions |
+| `model.block`, `attention`, `mlp`, and an extension's keys | applied if the weights keep their names and shapes |
+| any other `model` key, `data.tokenizer` | refused |
 
 ## seed
 """

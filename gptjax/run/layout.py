@@ -112,19 +112,22 @@ class Layouts:
 
     def require_room(self) -> None:
         """Refuses what cannot fit even if the estimate is as high as it can be, and warns of what may not."""
-        if self.limit is None:
-            return
-        if (batches := batch_memory(self.config, self.chosen.mesh)) > self.limit:
-            raise Error(
-                f"Batches of {self.config.tokens_per_step:,} tokens need {console.size(batches)} on each device, "
-                f"which has {console.size(self.limit)}. Lower train.batch_size."
-            )
-        if self.fits(self.chosen):
+        self.require_room_for_batches()
+        if self.limit is None or self.fits(self.chosen):
             return
         needs = f"needs about {console.size(self.chosen.total)} on each device, which has {console.size(self.limit)}"
         if self.chosen.total > (1 + ERROR) * self.limit:
             raise Error(f"This run {needs} (if not, set train.device_memory_gb). {self.advice()}")
         console.warn(f"this run {needs}, so it may run out of memory. {self.advice()}")
+
+    def require_room_for_batches(self) -> None:
+        """No layout helps with these, so the estimate leaves them out."""
+        batches = batch_memory(self.config, self.chosen.mesh)
+        if self.limit is not None and batches > self.limit > self.chosen.total / (1 + ERROR):
+            raise Error(
+                f"Batches of {self.config.tokens_per_step:,} tokens need about {console.size(batches)} for each "
+                f"device, which has {console.size(self.limit)}. Lower train.batch_size."
+            )
 
     def _largest(self, mesh: tuple[int, int, int], remat: str, most: int | None, lowered: bool) -> Layout:
         """The largest microbatch that divides a device's share; if it may be `lowered`, the largest that fits."""

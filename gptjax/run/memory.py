@@ -21,6 +21,7 @@ from gptjax.run.blueprint import Blueprint
 
 ERROR = 0.15  # experiments/check_tpu.py and check_cuda.py hold the estimate to the compilers' figures by this share.
 _TPU_LANES = 128  # A TPU pads an array's last axis to a multiple of this.
+_BATCHES_ALIVE = 5  # The step's, the next, and those that the loader has ready or is making.
 # These three are fitted to the compilers' figures.
 _GAPS = 1.15  # Between the arrays that are kept. A step with cuDNN's attention has next to none.
 _ACCUMULATING = {"cpu": 2.5, "tpu": 2.5, "gpu": 2}  # The microbatches' sum, one's gradient, and copies in transit.
@@ -74,8 +75,8 @@ def estimate_memory(
 
 
 def batch_memory(config: Config, mesh: tuple[int, int, int]) -> int:
-    """Bytes of a device's rows, in the step at work and the next. They matter only in a batch of absurd size."""
-    return 2 * len(Batch._fields) * 4 * config.tokens_per_step // (mesh[0] * mesh[1])
+    """Bytes of a device's rows. They matter only in a batch of absurd size."""
+    return _BATCHES_ALIVE * len(Batch._fields) * 4 * config.tokens_per_step // (mesh[0] * mesh[1])
 
 
 @functools.lru_cache(16)  # A search for a layout asks many times, and a long sequence has many blocks.

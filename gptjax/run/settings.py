@@ -25,12 +25,13 @@ def inherit(config: Config, stored: Config | None, source: "StoredModel | None")
         _require_tokenizer(source.tokenizer, config)
         length = train.sequence_length or min(config.sequence_length, model.context_length)
         train = replace(train, sequence_length=length)
-        if replaced := _differences(config.model, model):
-            console.note(
-                f"The model is that of train.init_from, with its tokenizer: {model.num_layers} layers, width "
-                f"{model.d_model}, context {model.context_length}. It replaces the config's "
-                f"{', '.join(f'model.{key}' for key in replaced)}."
-            )
+        replaced = ", ".join(f"model.{key}" for key in _differences(config.model, model))
+        console.note(
+            f"The model and its tokenizer are those of train.init_from: {model.num_layers} layers, width "
+            f"{model.d_model}, context {model.context_length}."
+            + f" It replaces the config's {replaced}."
+            * bool(replaced)
+        )
     if stored and data.fit_to_run and data.max_tokens is None:  # More steps must not change the data.
         data = replace(data, max_tokens=stored.data.max_tokens)
     return replace(config, model=model, data=data, train=train)

@@ -53,12 +53,14 @@ def open_source(config: Config, workdir: Workdir, stored: Config | None) -> tupl
     return config, open_model(workdir.path if now or name == first else name)
 
 
-def require_one_source(config: Config, sweep: PathLike) -> None:
-    """Refuses a run if those in the folder `sweep` began from another model of the same name."""
-    name, root = config.train.init_from, as_path(sweep)
-    for path in sorted(root.iterdir()) if name and root.exists() else ():
+def require_one_source(config: Config, workdir: PathLike) -> None:
+    """Refuses a sweep's run if those beside its work directory began from another model of the same name."""
+    name, root = config.train.init_from, as_path(workdir).parent
+    if not name or not root.exists():
+        return
+    for path in sorted(root.iterdir()):
         recorded = Workdir(path).read_record().get("init_from") if is_workdir(path) else None
-        if name and recorded and recorded["name"] == name and recorded["fingerprint"]:
+        if recorded and recorded["name"] == name and recorded["fingerprint"]:
             require(
                 fingerprint(name) in (None, recorded["fingerprint"]),
                 f"train.init_from={name} has changed since {path.name} began from it, so the runs would not compare. "

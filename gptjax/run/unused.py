@@ -115,7 +115,11 @@ def _candidates(config: Config, vocab_size: int) -> Iterator[tuple[list[str], st
         ("train.sample_prompts", "train.sample_tokens", not train.sample_tokens),
         ("data.source", "data.mixture", data.mixture),
         ("data.val_fraction", "data.val_source", data.val_source),
-        ("data.fit_to_run", "data.max_tokens", data.fit_to_run and "data.max_tokens" in config.overridden),
+        (
+            "data.fit_to_run",
+            "data.max_tokens",
+            data.fit_to_run and "data.max_tokens" in config.overridden and data.max_tokens,
+        ),
         ("data.vocab_size", "train.init_from", train.init_from),
         ("data.sample_chars", "train.init_from", train.init_from),
         ("data.vocab_size", "data.tokenizer", data.tokenizer not in TRAINERS.keys() - {"char"}),

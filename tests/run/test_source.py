@@ -85,11 +85,11 @@ def test_a_run_from_before_fingerprints_resumes_with_the_flags_that_it_passed_ov
 
 def test_a_sweeps_later_run_is_held_to_the_model_of_its_earlier_ones(here, run_file):
     config = build(Config, gptjax.load_config(run_file, {"train.init_from": "model"}))
-    require_one_source(config, "sweep")
+    require_one_source(config, "sweep/later")
     nudge("model")
-    require_one_source(config, "another sweep")
+    require_one_source(config, "other/first")
     with pytest.raises(gptjax.Error, match="model has changed since run began"):
-        require_one_source(config, "sweep")
+        require_one_source(config, "sweep/later")
 
 
 def test_a_work_directory_changes_with_its_newest_checkpoint(unbroken, tmp_path):

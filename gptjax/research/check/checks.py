@@ -72,7 +72,7 @@ def _sized(config: Config) -> Config:
     """In the shape that it would train in. What `train` would refuse is refused before the first check."""
     config = with_source_model(config)[0]
     vocab_size = config.model.vocab_size or config.data.vocab_size
-    require_layout(resolve(config), vocab_size)
+    require_layout(resolve(replace(config, train=replace(config.train, microbatch_size=None))), vocab_size)
     return replace(config, model=replace(config.model, vocab_size=vocab_size))
 
 

@@ -61,6 +61,7 @@ def make_plan(
         console.note(note)
     blueprint = Blueprint(config)
     specs, layouts = blueprint.model.specs(), Layouts(blueprint, devices)
+    layouts.require_room_for_batches()
     layout, fits = layouts.chosen, layouts.fits(layouts.chosen)
     better = None if fits else layouts.cheapest_fit()
     compiled = None
