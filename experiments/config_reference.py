@@ -19,26 +19,27 @@ A number outside its range is refused; a round bracket leaves that end out. Furt
 | what | at most |
 | --- | --- |
 | entries in a list | {limits.LONGEST_LIST:,} |
-| `train.batch_size` times the sequence's length | {limits.MOST_TOKENS_A_STEP:,} |
-| `model.num_heads` times `model.head_dim` | {limits.WIDEST:,} |
-| the sequence's length over `train.attention_block` | {limits.MOST_BLOCKS_A_SEQUENCE:,} |
+| tokens a step: `train.batch_size` times the sequence's length | {limits.MOST_TOKENS_A_STEP:,} |
+| attention's width: `model.num_heads` times `model.head_dim` | {limits.WIDEST:,} |
+| blocks: the sequence's length over `train.attention_block` | {limits.MOST_BLOCKS_A_SEQUENCE:,} |
 
 ## Settings without effect
 
 Some keys rest on others: `optimizer.muon_rms` needs Muon, `model.rope_theta` rotary positions, and `train.z_loss` an
 objective that uses it. `train` and `plan` warn of an override that has no effect, and note a config file's `model` or
-`optimizer` key that has none. A sweep over a key that none of its runs would use is refused.
+`optimizer` key that has none. A sweep is refused if runs differ only in a key of the model or its training that none
+of them uses.
 
 With `train.init_from`, the trained model replaces the config file's, and a note names the keys. The file keeps its
 dropout, and any block or window; its context becomes the sequence's length, if it is shorter. An override, which is a
 flag, a sweep's value or an entry of `load_config`'s `overrides`, is applied or refused where it differs from the model:
 
-| override | with `train.init_from` |
+| what happens | to an override of |
 | --- | --- |
-| `model.dropout`, `sliding_window`, `window_pattern`, `rope_theta`, `norm_eps`, `logit_cap` | applied |
-| `model.context_length` | a shorter one keeps the first positions; a longer one needs rotary positions |
-| `model.block`, `attention`, `mlp`, and an extension's keys | applied if the weights keep their names and shapes |
-| any other `model` key, `data.tokenizer` | refused |
+| applied | `model.dropout`, `sliding_window`, `window_pattern`, `rope_theta`, `norm_eps`, `logit_cap` |
+| a shorter one keeps the first positions; a longer one needs rotary positions | `model.context_length` |
+| applied if the weights keep their names and shapes | `model.block`, `attention`, `mlp`, and an extension's keys |
+| refused | any other `model` key, and `data.tokenizer` |
 
 ## seed
 """

@@ -48,8 +48,8 @@ def require_swept_keys_used(runs: Sequence[tuple[Mapping[str, Any], Config]]) ->
     distinct = {frozenset(each.items()) for each in settings}
     for key in dict.fromkeys(key for overrides, _ in runs for key in overrides):
         configs = [config for overrides, config in runs if key in overrides]
-        if key.startswith("data.") and not configs[0].train.init_from:
-            continue  # Runs with the same data share a folder, so none passes for another.
+        if key == "train.sample_prompts" or (key.startswith("data.") and not configs[0].train.init_from):
+            continue  # Prompts change no figure, and runs with the same data share a folder.
         if len({frozenset((each | {key: None}).items()) for each in settings}) == len(distinct):
             continue  # No two differ in this key alone.
         reasons = (unused(_with_source(config), 1, [key]).get(key) for config in configs)
