@@ -82,8 +82,9 @@ def sweep(
     `parallel` others: a number, or True for one on each device. `dry_run` stops once the data is prepared.
     """
     from gptjax.research.sweep.grid import run_sweep
+    from gptjax.run.source import as_begun
 
-    return run_sweep(build(Config, config), workdir, grid or {}, runs, index, parallel, dry_run)
+    return run_sweep(as_begun(build(Config, config), workdir), workdir, grid or {}, runs, index, parallel, dry_run)
 
 
 def report(workdir: PathLike, baseline: Mapping[str, Any] | None = None, *, samples: int = 3) -> Report:

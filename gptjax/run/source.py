@@ -3,7 +3,7 @@
 import functools
 import hashlib
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
@@ -55,18 +55,29 @@ def open_source(config: Config, workdir: Workdir, stored: Config | None) -> tupl
 
 def require_one_source(config: Config, workdir: PathLike) -> None:
     """Refuses a sweep's run if those beside its work directory began from another model of the same name."""
-    name, root = config.train.init_from, as_path(workdir).parent
-    if not name or not root.exists():
+    if not (name := config.train.init_from):
         return
-    for path in sorted(root.iterdir()):
-        recorded = Workdir(path).read_record().get("init_from") if is_workdir(path) else None
+    for run in _runs_in(as_path(workdir).parent):
+        recorded = run.read_record().get("init_from")
         if recorded and recorded["name"] == name and recorded["fingerprint"]:
             require(
                 fingerprint(name) in (None, recorded["fingerprint"]),
-                f"train.init_from={name} has changed since {path.name} began from it, so the runs would not compare. "
-                "Put that model back, or give the sweep a new --workdir.",
+                f"train.init_from={name} has changed since {run.path.name} began from it, so the runs would not "
+                "compare. Put that model back, or give the sweep a new --workdir.",
             )
             return  # The others were held to the same one.
+
+
+def as_begun(config: Config, sweep: PathLike) -> Config:
+    """A sweep that began without fingerprints passed over flags for the model's shape, and knows its runs so."""
+    runs = _runs_in(sweep) if config.train.init_from and config.overridden else ()
+    early = any("init_from" not in run.read_record() and run.read_config().train.init_from for run in runs)
+    return replace(config, overridden=()) if early else config
+
+
+def _runs_in(folder: PathLike) -> Iterator[Workdir]:
+    root = as_path(folder)
+    return map(Workdir, filter(is_workdir, sorted(root.iterdir()) if root.is_dir() else ()))
 
 
 def source_params(source: "StoredModel | None", trainer: Trainer) -> Params | None:

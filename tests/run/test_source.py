@@ -72,15 +72,19 @@ def test_the_model_may_move_or_go_but_another_cannot_take_its_place(here, train,
         train("sweep/run", **TUNING | {"train__init_from": "moved"})
 
 
-def test_a_run_from_before_fingerprints_resumes_with_the_flags_that_it_passed_over(here, train, capsys):
+def test_a_run_from_before_fingerprints_resumes_with_the_flags_that_it_passed_over(here, train, run_file, capsys):
     with pytest.raises(gptjax.Error, match=r"model\.d_model=64 cannot apply"):
         train("sweep/run", **TUNING, model__d_model=64)
+    config = gptjax.load_config(run_file, {"train.init_from": "model", "model.d_model": 64})
+    with pytest.raises(gptjax.Error, match=r"model\.d_model=64 cannot apply"):
+        gptjax.sweep(config, "sweep", {"seed": [1]}, dry_run=True)
     record = json.loads(Path("sweep/run/run.json").read_text())
     del record["init_from"]
     Path("sweep/run/run.json").write_text(json.dumps(record))
     nudge("model")
     assert train("sweep/run", **TUNING, model__d_model=64).status == "finished"
     assert "replaces the config's model.d_model" in capsys.readouterr().err
+    assert len(gptjax.sweep(config, "sweep", {"seed": [1]}, dry_run=True)) == 1
 
 
 def test_a_sweeps_later_run_is_held_to_the_model_of_its_earlier_ones(here, run_file):
