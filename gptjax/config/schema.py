@@ -5,13 +5,14 @@ import json
 import math
 import numbers
 import os
+import reprlib
 import types
 import typing
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, TypeVar
 
-from gptjax.config import extensions
+from gptjax.config import extensions, limits
 from gptjax.config.data import DataConfig
 from gptjax.config.extensible import Extensible
 from gptjax.config.model import ModelConfig
@@ -19,6 +20,8 @@ from gptjax.config.training import MeshConfig, OptimizerConfig, TrainConfig
 from gptjax.system.errors import Error, did_you_mean, require
 
 Section = TypeVar("Section")
+# No setting, but a record of which settings came from flags. A ConfigDict keeps it as an attribute, out of sight.
+OVERRIDDEN = "overridden"
 
 
 @dataclass(frozen=True)
@@ -30,9 +33,10 @@ class Config:
     optimizer: OptimizerConfig = field(default_factory=OptimizerConfig)
     train: TrainConfig = field(default_factory=TrainConfig)
     mesh: MeshConfig = field(default_factory=MeshConfig)
+    overridden: tuple[str, ...] = field(default=(), kw_only=True, compare=False, repr=False)  # Until it is resolved.
 
     def __post_init__(self) -> None:
-        require(0 <= self.seed < 2**32, f"seed={self.seed} must be at least 0 and below 2**32.")
+        limits.require_within("", self)
 
     @property
     def sequence_length(self) -> int:
@@ -51,15 +55,30 @@ def resolve(config: Config) -> Config:
         f"train.sequence_length={train.sequence_length} exceeds model.context_length={model.context_length}. "
         "Lower it, or leave it unset.",
     )
-    if optimizer.warmup_steps >= train.steps:
-        optimizer = replace(optimizer, warmup_steps=train.steps // 10)
+    length, block = config.sequence_length, train.attention_block
+    require(
+        config.tokens_per_step <= limits.MOST_TOKENS_A_STEP,
+        f"train.batch_size={train.batch_size} sequences of {length:,} tokens exceed the limit of "
+        f"{limits.MOST_TOKENS_A_STEP:,} tokens a step. Lower either.",
+    )
+    require(
+        not block or length <= block * limits.MOST_BLOCKS_A_SEQUENCE,
+        f"train.attention_block={block} cuts {length:,} tokens into over {limits.MOST_BLOCKS_A_SEQUENCE:,} blocks. "
+        "Raise it, or leave it unset.",
+    )
+    optimizer = fitted_warmup(optimizer, train.steps)
     if data.fit_to_run and data.max_tokens is None:
         # One sequence more, for the last target and for the shift of the windows.
         data = replace(data, max_tokens=train.steps * config.tokens_per_step + config.sequence_length + 1)
     model = replace(model, num_kv_heads=model.kv_heads, head_dim=model.head_width, d_ff=model.mlp_width)
     train = replace(train, sequence_length=config.sequence_length)
-    used = {"model": model, "optimizer": optimizer, "train": train}
-    return replace(config, data=data, **{name: _without_unused_keys(name, section) for name, section in used.items()})
+    used: dict[str, Any] = {"model": model, "optimizer": optimizer, "train": train}
+    used = {name: _without_unused_keys(name, section) for name, section in used.items()}
+    return replace(config, data=data, overridden=(), **used)
+
+
+def fitted_warmup(optimizer: OptimizerConfig, steps: int) -> OptimizerConfig:
+    return optimizer if optimizer.warmup_steps < steps else replace(optimizer, warmup_steps=steps // 10)
 
 
 def _without_unused_keys(name: str, section: Extensible) -> Any:
@@ -85,7 +104,7 @@ def build(section: type[Section], values: Any, prefix: str = "") -> Section:
         if key in defaults:  # A config starts out with our default there, which stands for theirs.
             values = {k: v for k, v in values.items() if k != key or v != getattr(section, key)}
     kinds |= {key: type(default) for key, default in defaults.items()}
-    checked: dict[str, Any] = {}
+    checked: dict[str, Any] = {OVERRIDDEN: keys} if (keys := getattr(values, f"_{OVERRIDDEN}", None)) else {}
     for key, value in values.items():
         if dataclasses.is_dataclass(kinds.get(key)):
             checked[key] = build(kinds[key], value, f"{prefix}{key}.")
@@ -105,7 +124,7 @@ def as_dict(section: Any) -> dict[str, Any]:
     """The nested plain settings that `build` takes."""
     values = {key: as_dict(value) if dataclasses.is_dataclass(value) else value for key, value in vars(section).items()}
     extra = values.pop("extra", ())
-    return values | dict(extra)
+    return {key: value for key, value in values.items() if key != OVERRIDDEN or value} | dict(extra)
 
 
 def flatten(config: Config | dict[str, Any]) -> dict[str, Any]:
@@ -113,6 +132,7 @@ def flatten(config: Config | dict[str, Any]) -> dict[str, Any]:
     flat: dict[str, Any] = {}
     for name, value in (config if isinstance(config, dict) else as_dict(config)).items():
         flat |= {f"{name}.{k}": v for k, v in value.items()} if isinstance(value, dict) else {name: value}
+    flat.pop(OVERRIDDEN, None)
     return flat
 
 
@@ -153,7 +173,7 @@ def convert(key: str, value: Any, kind: Any) -> Any:
         except (ValueError, OverflowError):
             continue
     expected = " or ".join(_TYPE_NAMES.get(option, "a list") for option in wanted)
-    raise Error(f"{key}={value!r} should be {expected}.")
+    raise Error(f"{key}={reprlib.repr(value)} should be {expected}.")
 
 
 _NONES = ("None", "none", "null")
@@ -188,7 +208,7 @@ def _parse_list(text: str, item: Any, only_choice: bool) -> list[Any]:
     try:
         if isinstance(parsed := json.loads(text), list):
             return parsed
-    except ValueError:
+    except (ValueError, RecursionError):
         pass
     if not only_choice:
         raise ValueError(text)
@@ -203,6 +223,7 @@ def apply_overrides(values: Any, overrides: Mapping[str, Any]) -> None:
             raise unknown_key(key)
         section, _, name = key.rpartition(".")
         (values[section] if section else values)[name] = value
+    values[OVERRIDDEN] = tuple(dict.fromkeys([*values.get(OVERRIDDEN, ()), *overrides]))
     for key in before - _taken_keys(values) - set(overrides):  # Its extension is gone, and its value must go too.
         section, _, name = key.rpartition(".")
         values[section][name] = flatten(Config())[key]
