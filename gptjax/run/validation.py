@@ -54,9 +54,9 @@ class Validation(Task):
             step.measured |= self._evaluate(step, self.windows)
 
     def _evaluate(self, step: Step, windows: ValidationSet) -> dict[str, Any]:
-        trainer, token_bytes = self._trainer, self._corpus.tokenizer.token_bytes
-        sums = functools.partial(trainer.evaluation_sums, step.state.params, token_bytes=token_bytes)
-        figures = windows.score(sums, trainer.pass_size, trainer.local_rows(trainer.pass_size))
+        trainer, params, token_bytes = self._trainer, step.state.params, self._corpus.tokenizer.token_bytes
+        size, rows = trainer.pass_size, trainer.local_rows(trainer.pass_size)
+        figures = windows.score(lambda batches: trainer.evaluation_sums(params, batches, token_bytes), size, rows)
         by_source = {BY_SOURCE: figures.loss_by_source} if windows.mixed else {}
         return {"val_loss": figures.loss, "val_bpb": figures.bits_per_byte} | by_source
 

@@ -141,7 +141,7 @@ def test_nan_stops_the_run_and_spares_its_checkpoints(train, tmp_path, monkeypat
 
 def test_checkpoints_by_minutes_keep_the_latest_and_the_best(train, tmp_path, monkeypatch):
     scores = iter([3.0, 1.0, 2.0, 2.5, 2.5])
-    monkeypatch.setattr(gptjax.Trainer, "evaluate", lambda *_: (next(scores), 1.0))
+    monkeypatch.setattr(gptjax.Trainer, "evaluation_sums", lambda *_: np.array([next(scores), 1, 1]))
     train(tmp_path, train__stop_after=8, train__eval_every=2, train__checkpoint_minutes=1e-9)
     assert sorted(os.listdir(tmp_path / "checkpoints")) == ["4", "7", "8"]
     best, fourth = (gptjax.load(tmp_path, checkpoint=which).params for which in ("best", 4))

@@ -89,7 +89,7 @@ def test_figures_that_the_loop_does_not_know_are_logged_and_need_not_be_finite(
 
 
 def test_a_validation_that_is_not_finite_ends_the_run(train, tmp_path, monkeypatch):
-    monkeypatch.setattr(gptjax.Trainer, "evaluate", lambda *_: (np.inf, np.inf))
+    monkeypatch.setattr(gptjax.Trainer, "evaluation_sums", lambda *_: np.array([np.inf, 1, 1]))
     with pytest.raises(gptjax.Diverged, match="val_loss is inf at step 10"):
         train(tmp_path)
     assert metrics(tmp_path)[-1]["step"] == 9

@@ -96,11 +96,11 @@ def test_data_that_fails_between_logs_costs_no_step(train, unbroken, tmp_path, m
 
 
 def test_a_validation_that_fails_is_made_up_for_even_at_the_last_step(train, unbroken, tmp_path, monkeypatch):
-    evaluate = gptjax.Trainer.evaluate
+    evaluate = gptjax.Trainer.evaluation_sums
     for step, works in ((10, 0), (20, 1)):
         calls = iter([evaluate] * works + [lambda *_: fail(OSError("no data"))])
         with monkeypatch.context() as patch, pytest.raises(OSError, match="no data"):
-            patch.setattr(gptjax.Trainer, "evaluate", lambda *arguments, calls=calls: next(calls)(*arguments))
+            patch.setattr(gptjax.Trainer, "evaluation_sums", lambda *arguments, calls=calls: next(calls)(*arguments))
             train(tmp_path)
         assert (saved(tmp_path)[-1], metrics(tmp_path)) == (step, metrics(unbroken)[: step - 1])
     result = train(tmp_path)
