@@ -63,7 +63,7 @@ def run(args: argparse.Namespace) -> int:
     options = {"index": args.index, "parallel": args.parallel, "dry_run": args.dry_run}
 
     from gptjax.research.results import shown
-    from gptjax.research.sweep.workers import OUTAGE_STATUS, Stopped
+    from gptjax.research.sweep.workers import Stopped
     from gptjax.system.bucket import reaching
 
     try:
@@ -90,4 +90,4 @@ def run(args: argparse.Namespace) -> int:
         return 0
     if any(each.status == "failed" for each in runs):
         return 1
-    return OUTAGE_STATUS if any(each.postponed for each in runs) else 0
+    return gptjax.Outage.status if any(each.postponed for each in runs) else 0

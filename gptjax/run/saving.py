@@ -72,7 +72,7 @@ class Saving(Task):
                 time.sleep(RETRY_SECONDS)
         if self._failed:  # The best may be the one that failed.
             self._best = self._best_stored()
-        elif best:
+        elif best and step.score is not None:
             self._best = step.score
         self._saved_at, self._failed = time.monotonic(), None
         if step.failure:

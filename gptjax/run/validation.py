@@ -4,9 +4,12 @@ import contextlib
 import dataclasses
 import functools
 import json
+from collections.abc import Iterator
 from typing import Any
 
-from gptjax.data import Corpus, ValidationSet
+import numpy as np
+
+from gptjax.data import Batch, Corpus, ValidationSet
 from gptjax.run.outcome import require_finite
 from gptjax.run.task import Step, Task, falls_on
 from gptjax.run.trainer import Trainer
@@ -50,13 +53,19 @@ class Validation(Task):
 
     def conclude(self, step: Step, reason: int) -> None:
         """A pause is scored for its result only. This comes too late for the log, where it must leave no trace."""
-        if step.last and step.score is None and not step.signal:
+        if step.last and step.score is None and not (step.signal or step.failure):
             step.measured |= self._evaluate(step, self.windows)
 
     def _evaluate(self, step: Step, windows: ValidationSet) -> dict[str, Any]:
         trainer, params, token_bytes = self._trainer, step.state.params, self._corpus.tokenizer.token_bytes
         size, rows = trainer.pass_size, trainer.local_rows(trainer.pass_size)
-        figures = windows.score(lambda batches: trainer.evaluation_sums(params, batches, token_bytes), size, rows)
+
+        def sums(batches: Iterator[Batch]) -> np.ndarray:
+            # A host that could not read its rows would otherwise leave the others waiting for it.
+            agreed = iter(lambda: hosts.on_each(lambda: next(batches, None)), None)
+            return trainer.evaluation_sums(params, agreed, token_bytes)
+
+        figures = windows.score(sums, size, rows)
         by_source = {BY_SOURCE: figures.loss_by_source} if windows.mixed else {}
         return {"val_loss": figures.loss, "val_bpb": figures.bits_per_byte} | by_source
 

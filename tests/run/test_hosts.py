@@ -52,7 +52,7 @@ def step_of(trainer):
     return step
 
 gptjax.Trainer.step = property(step_of)
-batches, windows = gptjax.data.TrainLoader.batches, gptjax.data.ValidationSet.batches
+batches, windows = gptjax.data.TrainLoader.batches, gptjax.data.loader._Windows.batches
 
 def failing(read, event, count):
     def generate(*arguments):
@@ -63,7 +63,7 @@ def failing(read, event, count):
     return generate
 
 gptjax.data.TrainLoader.batches = failing(batches, "no data", 7)
-gptjax.data.ValidationSet.batches = failing(windows, "no validation", 0)
+gptjax.data.loader._Windows.batches = failing(windows, "no validation", 0)
 report = {}
 for event in ("quiet", "signal", "resumed", "overdue", "slow", "nan", "no data", "no validation", "validated"):
     vars(seen).update(step=0, waits=set(), event=event)

@@ -109,3 +109,12 @@ def test_a_model_has_the_same_fingerprint_on_a_bucket(bucket, tmp_path):
     for path in tmp_path.iterdir():
         (as_path(bucket) / "model" / path.name).write_bytes(path.read_bytes())
     assert fingerprint(f"{bucket}/model") == fingerprint(str(tmp_path)) is not None
+
+
+def test_a_sweep_makes_both_checks_before_it_trains(here, run_file):
+    config = gptjax.load_config(run_file, {"train.init_from": "model"})
+    with pytest.raises(gptjax.Error, match="muon_rms has no effect"):
+        gptjax.sweep(config, "sweep", {"optimizer.muon_rms": [0.1, 0.2]})
+    nudge("model")
+    with pytest.raises(gptjax.Error, match=r"none has\. train\.init_from=model has changed"):
+        gptjax.sweep(config, "sweep", {"seed": [1]})

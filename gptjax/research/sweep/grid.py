@@ -22,6 +22,7 @@ from gptjax.research.sweep.slots import Slot, find_slots
 from gptjax.run.resume import shapes_learning
 from gptjax.run.start import with_source_model
 from gptjax.run.tracking import require_wandb
+from gptjax.run.unused import require_swept_keys_used
 from gptjax.storage.run.workdir import FORMAT_VERSION, is_workdir
 from gptjax.system import console
 from gptjax.system.bucket import reaching
@@ -93,7 +94,8 @@ def run_sweep(
     require(not root.exists() or root.is_dir(), f"--workdir={workdir} is a file. Name a folder.")
     require(not is_workdir(root), f"{workdir} holds a single run. Give the sweep a --workdir of its own.")
     slots = find_slots(parallel) if parallel else None
-    variants = list(enumerate(expand(base, grid, runs)))
+    require_swept_keys_used(expanded := expand(base, grid, runs))
+    variants = list(enumerate(expanded))
     if index is not None:
         require(0 <= index < len(variants), f"--index={index} must be from 0 to {len(variants) - 1}.")
         variants = [variants[index]]

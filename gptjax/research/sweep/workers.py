@@ -10,6 +10,7 @@ import signal
 import subprocess
 import sys
 import threading
+import time
 import traceback
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor, as_completed
@@ -18,6 +19,7 @@ from typing import Any, Self
 from gptjax.config import Config, build, extensions, resolve
 from gptjax.research.sweep.slots import IN_WORKER, Slot
 from gptjax.run.outcome import Diverged, Interrupted, handling_signals
+from gptjax.run.source import require_one_source
 from gptjax.run.start import require_layout, run
 from gptjax.storage.run.claim import Taken
 from gptjax.storage.run.workdir import Workdir
@@ -26,7 +28,6 @@ from gptjax.system.bucket import reaching
 from gptjax.system.errors import Error, Outage, require
 
 Outcome = dict[str, Any]  # `status` and `message`.
-OUTAGE_STATUS = 75
 
 
 @dataclasses.dataclass(frozen=True)
@@ -56,6 +57,7 @@ class Local:
         for job in jobs:
             config = resolve(build(Config, job.config))
             with blaming(job.name):
+                require_one_source(config, job.workdir)
                 require_layout(config, config.model.vocabulary)
 
     def train(self, jobs: list[Job], ended: Callable[[Job, Outcome], None]) -> None:
@@ -68,7 +70,8 @@ def _train(job: Job) -> Outcome:
     console.note(f"\n{job.name}")
     try:
         with reaching(job.workdir):
-            status = run(build(Config, job.config), Workdir(job.workdir), prepared=job.corpus).status
+            require_one_source(config := build(Config, job.config), job.workdir)
+            status = run(config, Workdir(job.workdir), prepared=job.corpus).status
         return {"status": "unfinished" if status == "paused" else status, "message": None}
     except Diverged:
         return {"status": "diverged", "message": None}
@@ -117,7 +120,7 @@ class _Worker:
             return {"status": "interrupted", "message": None}
         how = f"was ended by {signal.Signals(-status).name}" if status < 0 else f"exited with {status}"
         hint = ", perhaps for lack of memory" if status == -signal.SIGKILL else ""
-        return {"status": "postponed" if status == OUTAGE_STATUS else "failed", "message": f"Its process {how}{hint}."}
+        return {"status": "postponed" if status == Outage.status else "failed", "message": f"Its process {how}{hint}."}
 
     def close(self) -> None:
         if self.process:
@@ -205,7 +208,10 @@ def serve(quiet: bool) -> None:
     def listen() -> None:
         for line in requests:
             inbox.put(line)
-        os._exit(0)  # The parent is gone. A run that went on without it would shut out the next sweep.
+        # The parent is gone, and a run that went on would shut out the next sweep. The signal is held only for a save.
+        while True:
+            os.kill(os.getpid(), signal.SIGTERM)
+            time.sleep(0.1)
 
     threading.Thread(target=listen, daemon=True).start()
     runtime.configure()
@@ -228,4 +234,5 @@ def serve(quiet: bool) -> None:
             outcome = {"status": "refused" if verb == "check" else "failed", "message": str(error)}
         except Interrupted:
             outcome = {"status": "interrupted", "message": None}
-        print(json.dumps(outcome), file=replies, flush=True)
+        with contextlib.suppress(BrokenPipeError):
+            print(json.dumps(outcome), file=replies, flush=True)
