@@ -1,6 +1,6 @@
 """From raw text to batches of tokens. Nothing here imports JAX."""
 
-from gptjax.data.corpus import Corpus, open_corpus
+from gptjax.data.corpus import Corpus, is_sound, open_corpus
 from gptjax.data.loader import Batch, TrainLoader, ValidationSet
 from gptjax.data.preparation.folders import is_prepared
 from gptjax.data.preparation.passages import read_documents
@@ -16,6 +16,7 @@ __all__ = [
     "ValidationSet",
     "existing_tokenizer",
     "is_prepared",
+    "is_sound",
     "load_tokenizer",
     "open_corpus",
     "prepare",

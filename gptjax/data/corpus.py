@@ -1,30 +1,23 @@
 """A prepared corpus, and opening one from its manifest."""
 
 import dataclasses
-import hashlib
-import json
-import os
 from typing import Any
 
-import numpy as np
 from etils import epath
 
 from gptjax.config.data import DataConfig
+from gptjax.data.checksums import digest
+from gptjax.data.damage import Origin
+from gptjax.data.manifest import MANIFEST as MANIFEST
+from gptjax.data.manifest import members_of, read_manifest, read_tokenizer, shards_of
 from gptjax.data.shard_cache import ShardCache
-from gptjax.data.shards import Shard, Tokens, shard_name
-from gptjax.data.sources.file import PREPARATION
+from gptjax.data.shards import Disk, Tokens
 from gptjax.data.tokenizers.kinds import Tokenizer
-from gptjax.data.tokenizers.loading import load_tokenizer
-from gptjax.system.bucket import reaching, sizes_in
-from gptjax.system.errors import Error, require
-from gptjax.system.files import PathLike, as_path, is_remote, read_json
+from gptjax.system.bucket import reaching
+from gptjax.system.errors import Error, Outage, require
+from gptjax.system.files import PathLike, as_path, is_remote
 
-FORMAT_VERSION = 1
-MANIFEST = "corpus.json"
-
-
-def digest(*values: object) -> str:
-    return hashlib.sha256(json.dumps(values).encode()).hexdigest()[:32]
+_HELD_SHARDS = 512  # Opening so many takes a few hundredths of a second.
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -73,80 +66,67 @@ class Corpus:
         }
 
 
-def open_corpus(path: PathLike, data: DataConfig | None = None, tokenizer: Tokenizer | None = None) -> Corpus:
+def open_corpus(
+    path: PathLike, data: DataConfig | None = None, tokenizer: Tokenizer | None = None, *, remade: bool = False
+) -> Corpus:
     """Opens what `prepare` made, without its source. Of `data`, `document_masks` and `cache_gb` count.
 
-    `tokenizer` saves loading the corpus's own, which it must equal.
+    `tokenizer` saves loading the corpus's own, which it must equal. `remade` says that the caller, if run again, would
+    prepare whatever `data` does not name as a prepared folder. Damage to that is then an `Outage`.
     """
     with reaching(path):
-        return _open(as_path(path), data or DataConfig(), tokenizer)
+        return _open(as_path(path), data or DataConfig(), tokenizer, remade)
 
 
-def _open(folder: epath.Path, data: DataConfig, tokenizer: Tokenizer | None) -> Corpus:
-    manifest = _read_manifest(folder)
-    tokenizer = tokenizer or load_tokenizer(folder / "tokenizer")
-    members = [(member, _read_manifest(member)) for member in members_of(folder, manifest)] or [(folder, manifest)]
-    splits = []
+def is_sound(path: PathLike) -> bool:
+    """Whether a folder holds finished data, with no damage that shows without reading its shards."""
+    try:
+        return open_corpus(path).complete
+    except Outage:
+        raise
+    except Error:
+        return False
+
+
+def _open(folder: epath.Path, data: DataConfig, tokenizer: Tokenizer | None, remade: bool) -> Corpus:
+    named = {as_path(name) for name in data.mixture or [data.source] if not is_remote(name.removeprefix("gs://"))}
+    top = Origin(str(folder), remade and folder not in named)
+    manifest = read_manifest(folder, top)
+    tokenizer = tokenizer or read_tokenizer(folder, manifest, top)
+    members, splits = [], []
     skipped: dict[str, Any] = {}
-    for member, about in members:
-        require(about["tokenizer"] == tokenizer.fingerprint, f"{member} has another tokenizer. Prepare it again.")
-        splits.append(_shards(member, about))
+    for member in members_of(folder, manifest) or [folder]:
+        origin = top if member.is_relative_to(folder) else Origin(str(member), top.remade and member not in named)
+        about = manifest if member == folder else read_manifest(member, origin, expected=True)
+        if about["tokenizer"] != tokenizer.fingerprint:
+            raise top.damage(folder / "tokenizer", f"is another tokenizer than {member} was prepared with")
+        members.append(about)
+        splits.append(shards_of(member, about, origin))
         for reason, found in about["skipped"].items():
             known = skipped.get(reason, {"count": 0, "examples": []})
             skipped[reason] = {key: known[key] + found[key] for key in known}
-    remote = [shard for train, val in splits for shard in train + val if is_remote(shard.path)]
-    fill = ShardCache(int(data.cache_gb * 1e9), remote).fill if remote else None
-    sources = tuple(Tokens(train, fill) for train, _ in splits)
+    shards = [shard for train, val in splits for shard in train + val]
+    remote = [shard for shard in shards if is_remote(shard.path)]
+    fill = ShardCache(int(min(data.cache_gb, 1e9) * 1e9), remote).fill if remote else None
+    # The cache may be deleted under a run.
+    held = [shard for shard in shards if shard.origin.remade and not is_remote(shard.path)]
+    disk = Disk(held if len(held) <= _HELD_SHARDS else ())
+    sources = tuple(Tokens(train, fill, disk) for train, _ in splits)
     # Sources may share one validation source.
     distinct = {tuple(shard.digest for shard in val): val for _, val in splits}.values()
     weights = manifest.get("weights") or [len(source) for source in sources]
     weights = tuple(weight / sum(weights) for weight in weights)
     masks = data.document_masks and tokenizer.eos_id is not None
-    content = [[about["dtype"], about["train"], about["val"]] for _, about in members]
+    content = [[about["dtype"], about["train"], about["val"]] for about in members]
     return Corpus(
         path=str(folder),
         tokenizer=tokenizer,
         fingerprint=digest(tokenizer.fingerprint, content, weights, masks),
-        **{key: sum(about[key] for _, about in members) for key in ("documents", "bytes", "tokens")},
+        **{key: sum(about[key] for about in members) for key in ("documents", "bytes", "tokens")},
         skipped=skipped,
         sources=sources,
         weights=weights,
-        validation=Tokens([shard for shards in distinct for shard in shards], fill),
+        validation=Tokens([shard for val in distinct for shard in val], fill, disk),
         document_masks=masks,
-        validations=tuple(Tokens(val, fill) for _, val in splits),
+        validations=tuple(Tokens(val, fill, disk) for _, val in splits),
     )
-
-
-def members_of(folder: epath.Path, manifest: dict[str, Any]) -> list[epath.Path]:
-    """The folders of a mixture's sources."""
-    return [as_path(name if is_remote(name) else os.path.join(folder, name)) for name in manifest.get("mixture", [])]
-
-
-def _read_manifest(folder: epath.Path) -> dict[str, Any]:
-    if not (folder / MANIFEST).exists():
-        require(
-            not (folder / PREPARATION).exists(),
-            f"The data in {folder} is only partly prepared. Run `gptjax prepare` again to finish it.",
-        )
-        raise Error(f"There is no prepared data in {folder}. Check the path, or run `gptjax prepare`.")
-    return read_json(folder / MANIFEST, FORMAT_VERSION)
-
-
-def _shards(folder: epath.Path, manifest: dict[str, Any]) -> list[list[Shard]]:
-    """The training and the validation shards, checked against one listing of the folder."""
-    if is_remote(folder):
-        sizes = sizes_in(str(folder))
-    else:
-        sizes = {
-            entry.name: entry.stat().st_size for entry in os.scandir(folder) if entry.name[0] != "." and entry.is_file()
-        }
-    dtype, prefix, splits = np.dtype(manifest["dtype"]), f"{folder}/", []
-    for split in ("train", "val"):
-        total, each, shards = manifest[split]["tokens"], manifest[split]["shard_tokens"], []
-        for index, checksum in enumerate(manifest[split]["shards"]):
-            name, tokens = shard_name(split, index), min(each, total - index * each)
-            if sizes.get(name) != tokens * dtype.itemsize:
-                raise Error(f"{prefix}{name} is missing or cut short. Delete {folder} and prepare it again.")
-            shards.append(Shard(prefix + name, tokens, dtype, checksum))
-        splits.append(shards)
-    return splits

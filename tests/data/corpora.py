@@ -83,5 +83,14 @@ def texts(corpus, split):
     return [corpus.tokenizer.decode(run) for run in runs if len(run)]
 
 
+def flip(path, bit=None):
+    """Changes one bit in place, by default in the middle."""
+    with open(path, "r+b") as file:
+        content = file.read()
+        at, place = divmod(len(content) * 4 if bit is None else bit, 8)
+        file.seek(at)
+        file.write(bytes([content[at] ^ 1 << place]))
+
+
 def contents(folder):
     return {str(path.relative_to(folder)): path.read_bytes() for path in Path(folder).rglob("*") if path.is_file()}

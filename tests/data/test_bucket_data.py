@@ -71,15 +71,15 @@ def test_prepared_data_is_uploaded_but_never_copied_from_a_bucket(bucket, gcs_se
 
 @pytest.mark.parametrize("room", [0, 2, 100])
 def test_copies_stay_within_the_budget_and_none_is_fetched_twice(bucket, gcs_server, source, cache, room):
-    local = prepared(source)
-    prepared(source, f"{bucket}/data")
+    local = prepared(source, max_tokens=2 * SHARD_BYTES)  # No shard is so short that a window's blocks are all of it.
+    prepared(source, f"{bucket}/data", max_tokens=2 * SHARD_BYTES)
     corpus = open_corpus(f"{bucket}/data", settings("unused", cache_gb=(room * SHARD_BYTES + 1) / 1e9))
     for step in (1, 2, 3):
         assert np.array_equal(inputs(corpus, step), inputs(local, step))
     copied = sum(path.stat().st_size for path in cache.glob("shards/*"))
     assert copied <= room * SHARD_BYTES
     assert copied >= min(2 * corpus.train_tokens, (room - 1) * SHARD_BYTES + 1)
-    assert sum(size for name, size in gcs_server.downloads if name.endswith(".tokens") and size > 130) == copied
+    assert sum(size for name, size in gcs_server.downloads if name.endswith(".tokens") and size > 2 * 4096) == copied
     gcs_server.downloads.clear()
     inputs(open_corpus(f"{bucket}/data", settings("unused", cache_gb=room * SHARD_BYTES / 1e9)), 1)
     assert any(name.endswith(".tokens") for name, _ in gcs_server.downloads) == (room < 100)

@@ -3,6 +3,7 @@
 import gc
 import os
 import sys
+from hashlib import sha256
 from pathlib import Path
 
 import numpy as np
@@ -24,7 +25,7 @@ def counting(folder, count):
     paths = [folder / f"{index}.tokens" for index in range(count)]
     for path, tokens in zip(paths, np.arange(count * SIZE, dtype="<u2").reshape(count, SIZE), strict=True):
         path.write_bytes(tokens.tobytes())
-    return [Shard(str(path), SIZE, np.dtype("<u2"), path.stem) for path in paths]
+    return [Shard(str(path), SIZE, np.dtype("<u2"), sha256(path.read_bytes()).hexdigest()[:32]) for path in paths]
 
 
 def read_all(tokens, seed):
@@ -52,6 +53,8 @@ def test_each_shard_is_opened_once_under_a_low_limit_on_open_files(tmp_path, mon
     local = counting(tmp_path / "shards", count)
     tokens = Tokens(local)
     if copies:
+        for shard in local:
+            os.rename(shard.path, tmp_path / "shards" / f"{shard.digest}.tokens")
         remote = [shard._replace(path=f"gs://bucket/{shard.digest}") for shard in local]
         monkeypatch.setattr(ShardCache, "_want", lambda *_: None)
         monkeypatch.setattr("gptjax.data.shard_cache.filesystem", lambda: pytest.fail("it went to the bucket"))
@@ -75,7 +78,7 @@ def test_maps_stay_within_their_limit_and_go_with_the_corpus(tmp_path, monkeypat
 def test_a_shard_that_was_cut_short_is_refused_until_it_is_whole(tmp_path):
     tokens = Tokens(counting(tmp_path, 2))
     os.truncate(tmp_path / "1.tokens", 2)
-    with pytest.raises(Error, match=r"1\.tokens has changed in size"):
+    with pytest.raises(Error, match=r"1\.tokens is damaged"):
         read_all(tokens, seed=0)
     (tmp_path / "1.tokens").write_bytes(np.arange(SIZE, 2 * SIZE, dtype="<u2").tobytes())
     read_all(tokens, seed=0)

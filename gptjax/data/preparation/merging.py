@@ -7,8 +7,11 @@ from typing import Any
 import numpy as np
 from etils import epath
 
+from gptjax.data.checksums import block_sums, shard_digest
+from gptjax.data.damage import Origin
+from gptjax.data.manifest import remove
 from gptjax.data.preparation.parts import EXAMPLES, FATES, TRAIN, VAL, Parts
-from gptjax.data.shards import shard_digest, shard_name
+from gptjax.data.shards import SUMS, shard_name
 from gptjax.system.console import Progress
 from gptjax.system.files import write_atomic
 
@@ -39,7 +42,7 @@ def merge(folder: epath.Path, main: Parts, validation: Parts | None) -> dict[str
         val = _write(folder, "val", main, counts, None, boundary, min(total, boundary + most_val))
 
     def discard(part: str) -> None:  # So that the disk never holds the corpus twice.
-        (main.folder / f"{part}.npz").unlink(missing_ok=True)
+        remove(main.folder / f"{part}.npz")
 
     train = _write(folder, "train", main, counts, TRAIN if method == "hash" else None, *train_range, discard)
     return {**summary, "split": method, "dtype": main.dtype.str, "train": train, "val": val}
@@ -65,7 +68,7 @@ def _write(
     stop: float,
     discard: Callable[[str], None] | None = None,
 ) -> dict[str, Any]:
-    """Writes tokens `start` to `stop` of the rows with this `fate`, or of all rows. Keeps shards it finds."""
+    """Writes tokens `start` to `stop` of the rows with this `fate`, or of all rows."""
     names = list(counts)
     sizes = [{TRAIN: c["train"], VAL: c["tokens"] - c["train"], None: c["tokens"]}[fate] for c in counts.values()]
     edges = np.cumsum([0, *sizes])
@@ -74,24 +77,34 @@ def _write(
     for index, first in enumerate(_shown(range(start, stop, SHARD_TOKENS), split)):
         last, path = min(first + SHARD_TOKENS, stop), folder / shard_name(split, index)
         covering = range(edges.searchsorted(first, "right") - 1, edges.searchsorted(last))
-        try:
-            content = path.read_bytes() if path.exists() else b""
-            if not content:
-                arrays = (
-                    _select(*parts.load(names[i], counts[names[i]]), fate)[max(first - edges[i], 0) : last - edges[i]]
-                    for i in covering
-                    if sizes[i]
-                )
-                content = b"".join(array.data for array in arrays)
-                write_atomic(path, content)
-        except FileNotFoundError:  # Another process has just written this shard, and discarded its parts.
-            content = path.read_bytes()
-        digests.append(shard_digest(content))
-        del content
+        arrays = (
+            _select(*parts.load(names[i], counts[names[i]]), fate)[max(first - edges[i], 0) : last - edges[i]]
+            for i in covering
+            if sizes[i]
+        )
+        digests.append(_store(path, arrays))
         while discard and discarded < covering[-1]:
             discard(names[discarded])
             discarded += 1
     return {"tokens": stop - start, "shard_tokens": SHARD_TOKENS, "shards": digests}
+
+
+def _store(path: epath.Path, arrays: Iterator[np.ndarray]) -> str:
+    """Returns the shard's digest. One that is found is trusted only once its parts are gone, and by its checksums."""
+    beside = path.parent / (path.name + SUMS)
+    try:
+        content, made = b"".join(array.data for array in arrays), True
+    except FileNotFoundError:  # An earlier or another process has written this shard, and discarded its parts.
+        content, made = path.read_bytes(), False
+    sums = block_sums(content, whole := shard_digest(content))
+    found = beside.read_bytes() if beside.exists() else None
+    if not made and found not in (None, sums):
+        raise Origin(str(path.parent)).damage(path)
+    if found != sums:
+        write_atomic(beside, sums)
+    if made and not (path.exists() and path.read_bytes() == content):
+        write_atomic(path, content)
+    return whole
 
 
 def _shown(firsts: range, split: str) -> Iterator[int]:

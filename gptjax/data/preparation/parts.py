@@ -5,10 +5,12 @@ A part is named by its group of files and its place in that group, so it is the 
 
 import collections
 import dataclasses
+import functools
 import io
 import math
 import os
 import re
+import zipfile
 from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
@@ -17,6 +19,9 @@ import numpy as np
 from etils import epath
 
 from gptjax.config.data import DataConfig
+from gptjax.data.checksums import write_sealed
+from gptjax.data.damage import Origin
+from gptjax.data.manifest import FORMAT_VERSION, sizes_of
 from gptjax.data.preparation.passages import Passage, group_files, passages
 from gptjax.data.shards import UNSCORED, token_dtype
 from gptjax.data.sources.file import File
@@ -24,13 +29,14 @@ from gptjax.data.sources.readers import Reader, Skip
 from gptjax.data.tokenizers.kinds import Tokenizer
 from gptjax.system.console import Progress, quantity
 from gptjax.system.errors import Error, require
-from gptjax.system.files import read_json, write_atomic, write_json
+from gptjax.system.files import write_atomic
 
 PART_CHARS = 16 << 20
 _BATCH_CHARS = 1 << 18
 _ITEM_CHARS = 64  # What an item counts for beyond its text, so that a run of tiny ones stays bounded.
 EXAMPLES = 5
 _PART_RECORD = re.compile(r"\d+-\d+\.json")  # On a foreign disk, macOS puts a ._NAME beside each file.
+_FIRST_KEYS = ("train", "tokens", "bytes", "documents", "fates", "examples", "ends_group", "tokenizer")
 
 # A part has a row for each passage, and for each thing skipped.
 ROW = np.dtype([("fate", "u1"), ("tokens", "<i8"), ("bytes", "<i8"), ("documents", "<i8")])
@@ -73,7 +79,7 @@ class Parts:
         self.val_fraction, self.limit = val_fraction, limit
         self.dtype = token_dtype(tokenizer, prompts=bool(data.prompt_field))
         self.done: dict[str, dict[str, Any]] = {}
-        self._groups = group_files(files)
+        self._groups, self._origin = group_files(files), Origin(str(folder.parent.parent))
         # Enough for the split by hash, and for the split that takes the end of the text.
         self.total_limit = math.ceil(limit / (1 - val_fraction)) if limit else None
 
@@ -82,10 +88,11 @@ class Parts:
 
     def _refresh(self) -> None:
         """Learns of the parts that other processes have made."""
-        listed = self.folder.iterdir() if self.folder.exists() else ()
+        listed = (self.folder / name for name in sizes_of(self.folder))
+        read = functools.partial(self._origin.read_sealed, version=FORMAT_VERSION, unsealed=_FIRST_KEYS)
         paths = [path for path in listed if _PART_RECORD.fullmatch(path.name) and path.stem not in self.done]
         with ThreadPoolExecutor(16) as pool:  # A bucket answers slowly, but many at a time.
-            for path, counts in zip(paths, pool.map(read_json, paths), strict=True):
+            for path, counts in zip(paths, pool.map(read, paths), strict=True):
                 require(
                     counts["tokenizer"] == self.tokenizer.fingerprint,
                     f"{path} was made with another tokenizer. Install the same versions for every process, "
@@ -228,12 +235,17 @@ class Parts:
             "tokenizer": self.tokenizer.fingerprint,
         }
         self.done[batch.part] = tally(rows) | about
-        write_json(self.folder / f"{batch.part}.json", self.done[batch.part])  # This marks it as done.
+        write_sealed(self.folder / f"{batch.part}.json", self.done[batch.part], FORMAT_VERSION)  # Marks it as done.
 
     def load(self, part: str, counts: dict[str, Any]) -> tuple[np.ndarray, np.ndarray]:
         """The ids and rows of a part, as far as `counts` covers it."""
-        with np.load(io.BytesIO((self.folder / f"{part}.npz").read_bytes())) as stored:
-            return stored["ids"][: counts["tokens"]], stored["rows"][: sum(counts["fates"])]
+        content = (path := self.folder / f"{part}.npz").read_bytes()
+        try:
+            with zipfile.ZipFile(io.BytesIO(content)) as archive:  # It checks what is read whole, as NumPy may not.
+                ids, rows = (np.load(io.BytesIO(archive.read(f"{name}.npy"))) for name in ("ids", "rows"))
+        except (zipfile.BadZipFile, KeyError, ValueError, EOFError, RuntimeError):
+            raise self._origin.damage(path) from None
+        return ids[: counts["tokens"]], rows[: sum(counts["fates"])]
 
     def in_order(self) -> dict[str, dict[str, Any]] | None:
         """The counts of each part of the corpus, up to the passage that meets the limit; None if any lack."""

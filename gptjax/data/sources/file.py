@@ -6,7 +6,9 @@ import os
 import re
 from collections.abc import Callable, Iterator
 from typing import Any, BinaryIO
-from urllib.parse import unquote, urlsplit
+from urllib.parse import unquote, urldefrag, urlsplit
+
+from gptjax.system.files import is_remote
 
 PREPARATION = "preparation.json"  # It marks a folder of prepared data, which is no part of a source.
 _COMPRESSED = re.compile(r"\.(gz|gzip|zst|zstd|bz2|xz)$")
@@ -29,6 +31,14 @@ class File:
     """Whether a folder or glob swept it up, so that it may be skipped if it is not text."""
     skip: str | None = None
     """Why it is not to be read."""
+    inode: tuple[int, int] | None = None
+
+    @property
+    def identity(self) -> object:
+        """The same by whatever link or spelling the file is reached."""
+        if is_remote(self.path):
+            return unquote(urldefrag(self.path).url) if self.path.startswith("http") else self.path
+        return self.inode or os.path.realpath(self.path)
 
     @property
     def name(self) -> str:

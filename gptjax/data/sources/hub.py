@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from gptjax.data.sources.remote import hub_endpoint
-from gptjax.system.errors import Error
+from gptjax.data.sources.remote import hub_endpoint, may_pass
+from gptjax.system.errors import Error, Outage
 
 
 def is_hub_name(name: str) -> bool:
@@ -46,7 +46,7 @@ def download_files(repository: str, patterns: list[str], what: str) -> str:
 
 @contextlib.contextmanager
 def _asking(repository: str, what: str) -> Iterator[None]:
-    from huggingface_hub import errors
+    from huggingface_hub import constants, errors
 
     try:
         yield
@@ -59,7 +59,7 @@ def _asking(repository: str, what: str) -> Iterator[None]:
         ) from None
     except Exception as error:  # Those of its HTTP and Xet libraries share no base class.
         cause = str(error.__cause__ or error).strip().partition("\n")[0] or type(error).__name__
-        raise Error(
+        raise (Outage if may_pass(error) and not constants.HF_HUB_OFFLINE else Error)(
             f"{repository} is no file or folder, and the Hugging Face Hub did not give its {what} ({cause}). Check "
             "the name, the connection and the free space. To use only what is cached, set HF_HUB_OFFLINE=1."
         ) from None

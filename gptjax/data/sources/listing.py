@@ -12,22 +12,24 @@ from gptjax.data.sources.tfds import tfds_files
 from gptjax.system.errors import Error, require
 from gptjax.system.files import is_remote
 
-_SCHEMES = {"http": http_files, "https": http_files, "hf": hub_files, "gs": bucket_files}
+_SCHEMES = {"http": http_files, "https": http_files, "hf": hub_files}
 
 
-def find_files(source: str, data: DataConfig) -> list[File]:
-    """Every file of a source, each with its format where the name or the settings tell it."""
+def find_files(source: str, data: DataConfig, workdir: str | None = None) -> list[File]:
+    """Every file of a source, each with its format where the name or the settings tell it. None is in `workdir`."""
     try:
         if source in NAMED_DATASETS:
             files = NAMED_DATASETS[source]()
         elif source.startswith("tfds:"):
             files = tfds_files(source, data)
+        elif source.startswith("gs://"):
+            files = bucket_files(source, workdir)
         elif is_remote(source):
             scheme = source.partition("://")[0]
             require(scheme in _SCHEMES, f"Cannot read {source}. A URL starts with https://, gs:// or hf://.")
             files = _SCHEMES[scheme](source)
         else:
-            files = local_files(source, NAMED_DATASETS)
+            files = local_files(source, NAMED_DATASETS, workdir)
     except OSError as error:
         raise Error(f"Cannot read {error.filename or source} ({error.strerror or error}).") from None
     require(files, f"There are no files in {source}. Check data.source.")

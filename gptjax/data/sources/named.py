@@ -11,7 +11,7 @@ from pathlib import Path
 
 from gptjax.data.sources import remote
 from gptjax.data.sources.file import File
-from gptjax.data.sources.local_files import local_files, stamp_files
+from gptjax.data.sources.local_files import local_files, sha256, stamp_files
 from gptjax.data.sources.remote_files import download, hub_files
 from gptjax.system.errors import Error, require
 from gptjax.system.files import as_path, cache_dir
@@ -41,12 +41,12 @@ def _tiny_shakespeare_path() -> Path:
 
 def _tiny_shakespeare() -> list[File]:
     path = _tiny_shakespeare_path()
-    if not path.exists():
+    if not _provided(path.name) and (not path.exists() or sha256(path) != TINY_SHAKESPEARE_SHA256):
         try:
             remote.get(TINY_SHAKESPEARE_URL, attempts=2).close()
             download(TINY_SHAKESPEARE_URL, None).replace(path)
         except Error as error:
-            raise Error(f"{error} Or save it as {path.name} in a folder that GPTJAX_DATA names.") from None
+            raise type(error)(f"{error} Or save it as {path.name} in a folder that GPTJAX_DATA names.") from None
     (file,) = stamp_files([(path, None)], stray=False)
     require(
         file.stamp == TINY_SHAKESPEARE_SHA256,

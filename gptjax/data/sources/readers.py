@@ -1,5 +1,6 @@
 """Streams the documents of one file, in any format, and stops at or counts the broken ones."""
 
+import contextlib
 import io
 from collections.abc import Iterable, Iterator
 from typing import Any, BinaryIO, NamedTuple
@@ -9,8 +10,10 @@ import numpy as np
 from gptjax.config.data import DataConfig
 from gptjax.data.sources import decoding, records
 from gptjax.data.sources.file import File
+from gptjax.system.bucket import reaching
 from gptjax.system.errors import Error, require
 
+_PARQUET = b"PAR1\x15"
 _LLMC_DTYPES = {20240520: "<u2", 20240801: "<u4"}  # By the magic number that opens its 1,024-byte header.
 
 
@@ -25,6 +28,13 @@ class Skip(NamedTuple):
 
 
 Item = Document | Skip | np.ndarray
+
+
+def is_parquet(file: File) -> bool:
+    """Whatever its name says. If it can't be read, its `Reader` will say why."""
+    with contextlib.suppress(*decoding.DAMAGE), reaching(file.path), file.open() as raw:
+        return decoding.decompressed(raw).read(len(_PARQUET)) == _PARQUET
+    return False
 
 
 class Reader:
@@ -52,7 +62,8 @@ class Reader:
 
     def _guarded(self, items: Iterator[Any]) -> Iterator[Any]:
         try:
-            yield from items
+            with reaching(self.file.path):
+                yield from items
         except decoding.DAMAGE as error:
             advice = "If it is damaged, copy it again"
             if isinstance(error, PermissionError):
@@ -70,7 +81,7 @@ class Reader:
             stream = decoding.decompressed(self._raw)
             head = stream.peek(8192)[:8192]
             self._encoding = encoding = decoding.encoding_of(head, data.encoding)
-            if file.format == "parquet" or head.startswith(b"PAR1\x15"):
+            if file.format == "parquet" or head.startswith(_PARQUET):
                 self._unit = "row"
                 seekable = stream if stream is self._raw else io.BytesIO(stream.read())
                 yield from self._documents(records.parquet_records(file.path, seekable, data))

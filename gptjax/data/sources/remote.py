@@ -1,15 +1,18 @@
 """Reads files over HTTP, and lists Hugging Face datasets, through dropped connections and rate limits."""
 
+import errno
 import io
 import os
 import re
+import socket
+import ssl
 import time
 from collections.abc import Iterator
 from typing import Any
 from urllib.parse import quote
 
 from gptjax.system.console import note
-from gptjax.system.errors import Error, require
+from gptjax.system.errors import Error, Outage, require
 
 ATTEMPTS = 10
 FIRST_WAIT_SECONDS = 0.5  # It doubles with each failure in a row.
@@ -17,11 +20,30 @@ _LONGEST_WAIT_SECONDS = 300
 _TIMEOUT_SECONDS = 60
 _READ_THROUGH_BYTES = 1 << 20
 _WAIT_HEADERS = ("Retry-After", "RateLimit")
-_PASSING_TROUBLE = (408, 429, 500, 502, 503, 504)
+_NO_ROUTE = (errno.ENETDOWN, errno.ENETUNREACH, errno.EHOSTUNREACH)
 
 
 def hub_endpoint() -> str:
     return os.environ.get("HF_ENDPOINT", "https://huggingface.co").rstrip("/")
+
+
+def may_pass(error: BaseException | None) -> bool:
+    """Whether a request failed for a reason that waiting may cure, by whichever library it was made."""
+    causes: list[BaseException] = []
+    while error and error not in causes:
+        causes.append(error)
+        error = error.__cause__ or error.__context__
+    for cause in causes:
+        if status := getattr(getattr(cause, "response", None), "status_code", None):
+            return _is_busy(status)
+        if isinstance(cause, socket.gaierror):  # The name doesn't exist, unless no name server has answered.
+            return cause.errno == socket.EAI_AGAIN
+    broken = ConnectionError | TimeoutError | ssl.SSLEOFError
+    return any(isinstance(cause, broken) or getattr(cause, "errno", None) in _NO_ROUTE for cause in causes)
+
+
+def _is_busy(status: int) -> bool:
+    return status in (408, 429) or status >= 500
 
 
 def get(url: str, start: int | None = None, attempts: int = ATTEMPTS) -> Any:
@@ -42,22 +64,23 @@ def get(url: str, start: int | None = None, attempts: int = ATTEMPTS) -> Any:
         failures += 1
         try:
             response = requests.get(url, headers=headers, stream=True, timeout=_TIMEOUT_SECONDS)
-        except requests.RequestException as error:
-            require(
-                failures < attempts,
-                f"Cannot reach {url} ({type(error).__name__}). Check the address and the connection, then "
-                "run the same command to continue.",
-            )
+        except (requests.RequestException, ValueError) as error:
+            failure = f"Cannot reach {url} ({type(error).__name__}). Check the address and the connection"
+            require(may_pass(error), f"{failure}.")
+            if failures >= attempts:
+                raise Outage(f"{failure}, then run the same command to continue.") from None
             _wait(failures)
             continue
         if response.ok:
             return response
         response.close()
+        failure = f"{url} answered {response.status_code} {response.reason}."
         require(
-            response.status_code in _PASSING_TROUBLE and failures < ATTEMPTS,
-            f"{url} answered {response.status_code} {response.reason}. Check the address and your access to "
-            "it (HF_TOKEN, on the Hugging Face Hub), or try again later.",
+            _is_busy(response.status_code),
+            f"{failure} Check the address and your access to it (HF_TOKEN, on the Hugging Face Hub).",
         )
+        if failures >= ATTEMPTS:
+            raise Outage(f"{failure} Run the same command again later.")
         # The Hub gives the wait in its RateLimit header.
         asked = re.search(r"^(\d+) |;t=(\d+)", " ".join(response.headers.get(h, "") for h in _WAIT_HEADERS))
         _wait(failures, float(asked[1] or asked[2]) if asked else 0)
@@ -111,7 +134,8 @@ class HttpFile(io.RawIOBase):
                 filled, self._position, failures = filled + len(content), self._position + len(content), 0
                 continue
             failures += 1
-            require(failures < ATTEMPTS, f"{self._url} keeps breaking off. Run the same command to continue.")
+            if failures >= ATTEMPTS:
+                raise Outage(f"{self._url} keeps breaking off. Run the same command to continue.")
             self._hang_up()
             _wait(failures)
         return filled
@@ -159,7 +183,8 @@ def hub_listing(repository: str, revision: str, folder: str) -> Iterator[tuple[s
                 entries = response.json()
         except requests.RequestException as error:
             if (failures := failures + 1) == 3:
-                raise Error(f"Cannot read the list of files at {url} ({error}). Try again later.") from None
+                kind = Error if isinstance(error, ValueError) else Outage  # It came whole, but is no JSON.
+                raise kind(f"Cannot read the list of files at {url} ({error}). Try again later.") from None
             continue
         for entry in entries:
             if entry["type"] == "file":

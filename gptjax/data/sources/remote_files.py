@@ -7,6 +7,7 @@ import os
 import re
 import shutil
 import tempfile
+from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
 from typing import BinaryIO
@@ -15,6 +16,7 @@ from urllib.parse import unquote
 from gptjax.data.sources import remote
 from gptjax.data.sources.file import File, is_hidden
 from gptjax.data.sources.local_files import open_file, sha256
+from gptjax.data.sources.outputs import Outputs
 from gptjax.system.bucket import filesystem, reaching
 from gptjax.system.errors import Error, require
 from gptjax.system.files import cache_dir
@@ -54,25 +56,42 @@ def http_files(url: str) -> list[File]:
     return [File(url, copy.stat().st_size, sha256(copy), partial(open_file, copy))]
 
 
-def _choose(pattern: str, listing: dict[str, File]) -> list[File]:
+def _choose(pattern: str, listing: dict[str, File], workdir: str | None = None) -> list[File]:
     """The files that `pattern` names, of a remote listing by path: one, a folder's or a glob's."""
     from fsspec.utils import glob_translate
 
     if pattern in listing:
         return [listing[pattern]]
-    matches = re.compile(f"{glob_translate(pattern)}|{glob_translate(f'{pattern}/**'.lstrip('/'))}").match
-    files = []
+    names: dict[str, set[str]] = {}
+    for path in listing:
+        while path:
+            path, _, name = path.rpartition("/")
+            names.setdefault(path, set()).add(name)
+    root = next((folder for folder in _readings(pattern) if folder in names), "")  # Its name may hold brackets.
+    prefix, rest = f"{root}/".lstrip("/"), pattern[len(root) :].lstrip("/") or "*"
+    try:
+        matches = re.compile(f"{glob_translate(rest)}|{glob_translate(f'{rest}/**')}").match
+    except (ValueError, re.error) as error:
+        raise Error(f"{pattern} is no file or folder, and no glob ({error}). Check data.source.") from None
+
+    def head(path: str) -> bytes:
+        with listing[path].open() if path in listing else io.BytesIO() as file:
+            return file.read(64)
+
+    ours, files = Outputs(root, lambda folder: names.get(folder, ()), head, lambda path: f"gs://{path}" == workdir), []
     for path in sorted(listing, key=lambda path: path.split("/")):
-        if (matches(path) or path.startswith(pattern + "/")) and not path.endswith("/"):
-            hidden = any(map(is_hidden, path[len(_fixed_part(pattern)) :].split("/")))
-            files.append(dataclasses.replace(listing[path], stray=True, skip="hidden" if hidden else None))
+        if path.startswith(prefix) and matches(path[len(prefix) :]) and not path.endswith("/"):
+            hidden = any(map(is_hidden, path[len(prefix) :].split("/")))
+            skip = "hidden" if hidden else "not data" if path in ours else None
+            files.append(dataclasses.replace(listing[path], stray=True, skip=skip))
     return files
 
 
-def _fixed_part(pattern: str) -> str:
-    """The folder that comes before the first wildcard, or the whole of a plain path."""
-    wildcard = _WILDCARD.search(pattern)
-    return pattern[: wildcard.start()].rpartition("/")[0] if wildcard else pattern
+def _readings(pattern: str) -> Iterator[str]:
+    """The paths that may be meant literally, longest first: all of it, then its folders until one has no wildcard."""
+    yield pattern
+    while _WILDCARD.search(pattern):
+        yield (pattern := pattern.rpartition("/")[0])
 
 
 def hub_files(source: str) -> list[File]:
@@ -80,7 +99,7 @@ def hub_files(source: str) -> list[File]:
     if not match:
         raise Error(f"Cannot read {source}. Write hf://datasets/OWNER/NAME[@REVISION]/PATH.")
     repository, revision, pattern = match[1], unquote(match[2] or "main"), match[3]
-    folder = _fixed_part(pattern)
+    *_, folder = _readings(pattern)
     if folder == pattern and "." in os.path.basename(pattern):  # It may be a file, and only folders list.
         folder = os.path.dirname(pattern)
     listing = {
@@ -90,16 +109,17 @@ def hub_files(source: str) -> list[File]:
     return _choose(pattern, listing)
 
 
-def bucket_files(source: str) -> list[File]:
+def bucket_files(source: str, workdir: str | None = None) -> list[File]:
     pattern = source.removeprefix("gs://").rstrip("/")
+    require(re.match(r"[\w.-]+(/|$)", pattern), f"{source} names no bucket. Write gs://BUCKET/PATH.")
     with reaching(source):
-        found = filesystem().find(_fixed_part(pattern), detail=True)
-    listing = {
-        path: File(f"gs://{path}", info["size"], f"{path} {info['generation']}", partial(_open_object, path))
-        for path, info in found.items()
-        if info["type"] == "file"
-    }
-    return _choose(pattern, listing)
+        listings = (filesystem().find(path, detail=True) for path in _readings(pattern))
+        listing = {
+            path: File(f"gs://{path}", info["size"], f"{path} {info['generation']}", partial(_open_object, path))
+            for path, info in next((found for found in listings if found), {}).items()
+            if info["type"] == "file"
+        }
+        return _choose(pattern, listing, workdir)
 
 
 def _open_object(path: str) -> BinaryIO:

@@ -16,9 +16,10 @@ from typing import Any
 from gptjax.config.data import DataConfig
 from gptjax.data.sources.file import File
 from gptjax.data.sources.local_files import local_files
+from gptjax.data.sources.remote import may_pass
 from gptjax.data.sources.remote_files import bucket_files
 from gptjax.system import tfds_internals
-from gptjax.system.errors import Error, require
+from gptjax.system.errors import Error, Outage, require
 from gptjax.system.files import as_path, is_remote
 
 
@@ -64,6 +65,8 @@ def _builder(name: str, folder: str | None) -> Any:
             "it is built in." + (f" Did you mean {nearest}?" if nearest else "")
         ) from None
     except Exception as error:  # Each dataset's own code may raise anything.
+        if may_pass(error):
+            raise Outage(f"TensorFlow Datasets could not fetch {name} ({error}). Run the same command later.") from None
         raise Error(
             f"TensorFlow Datasets could not build {name} ({type(error).__name__}: {str(error).strip()[:500]}). "
             f"Install what it lacks, or build it elsewhere with `tfds build {name}` and set data.tfds_dir."

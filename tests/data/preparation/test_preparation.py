@@ -119,9 +119,9 @@ def kill_at_write(patch, number):
 
         return guarded
 
-    for module, name in [(parts, "write_atomic"), (parts, "write_json"), (merging, "write_atomic")]:
+    for module, name in [(parts, "write_atomic"), (parts, "write_sealed"), (merging, "write_atomic")]:
         patch.setattr(module, name, guard(getattr(module, name)))
-    patch.setattr(preparation, "write_json", guard(preparation.write_json))
+    patch.setattr(preparation, "write_sealed", guard(preparation.write_sealed))
     return written
 
 
@@ -213,7 +213,7 @@ def test_a_prepared_folder_is_a_source_wherever_it_is_moved(source, tmp_path):
     first = prepared(source, tmp_path / "out", tokenizer="char")
     source.rename(tmp_path / "gone")
     moved = (tmp_path / "out").rename(tmp_path / "moved")
-    corpus = prepared(moved, out=tmp_path / "run/data")
+    corpus = prepared(moved, out=tmp_path / "run/data", tokenizer="char")
     assert (corpus.fingerprint, corpus.path) == (first.fingerprint, str(moved))
     assert not (tmp_path / "run").exists()
 
@@ -252,11 +252,11 @@ def test_a_mixture_shares_one_tokenizer_and_survives_a_move(tmp_path, small_part
 
 def test_a_mixture_takes_the_tokenizer_of_a_prepared_source(source, tmp_path):
     first, other = prepared(source, tokenizer="bpe", vocab_size=400), prepared(source)
-    mixed = prepared("unused", tmp_path / "out", mixture=(str(source / "b.txt"), first.path))
+    mixed = prepared("unused", tmp_path / "out", mixture=(str(source / "b.txt"), first.path), tokenizer="bpe")
     assert mixed.tokenizer.fingerprint == first.tokenizer.fingerprint
     assert np.array_equal(mixed.sources[1].read(np.array([0]), 50)[0], stored(first, "train")[:50])
     with pytest.raises(Error, match="another tokenizer"):
-        prepared("unused", mixture=(first.path, other.path))
+        prepared("unused", mixture=(first.path, other.path), tokenizer="bpe")
 
 
 def test_the_command_prints_a_summary(tmp_path, capsys):
