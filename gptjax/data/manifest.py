@@ -45,14 +45,15 @@ def read_manifest(folder: epath.Path, origin: Origin, expected: bool = False) ->
 
 def _is_well_formed(manifest: dict[str, Any]) -> bool:
     """All that can be asked of one without a checksum. The shards' sizes and digests then vouch for the rest."""
+    if manifest.keys() >= set(_MIXTURE_KEYS):
+        return True
     try:
-        return manifest.keys() >= set(_MIXTURE_KEYS) or (
+        splits = manifest["train"], manifest["val"]
+        return (
             manifest.keys() >= set(_FIRST_KEYS)
             and manifest["dtype"] in ("<u2", "<u4")
             and all(found.keys() == {"count", "examples"} for found in manifest["skipped"].values())
-            and all(
-                len(s["shards"]) == -(-s["tokens"] // s["shard_tokens"]) for s in map(manifest.get, ("train", "val"))
-            )
+            and all(len(split["shards"]) == -(-split["tokens"] // split["shard_tokens"]) for split in splits)
         )
     except (LookupError, TypeError, AttributeError, ZeroDivisionError):
         return False
