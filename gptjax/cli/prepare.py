@@ -1,6 +1,7 @@
 """Tokenize a config's data ahead of training."""
 
 import argparse
+import re
 
 import gptjax
 from gptjax.cli import flags
@@ -21,7 +22,7 @@ def run(args: argparse.Namespace) -> None:
     shard = None
     if args.shard is not None:
         index, _, count = args.shard.partition("/")
-        valid = index.isdecimal() and count.isdecimal() and int(index) < int(count)
+        valid = re.fullmatch(r"\d{1,18}/\d{1,18}", args.shard) and int(index) < int(count)
         require(valid, f"--shard={args.shard} should be I/N with I from 0 to N-1, such as 0/4.")
         shard = int(index), int(count)
     corpus = gptjax.prepare(gptjax.load_config(args.config, args.overrides), args.out, shard)

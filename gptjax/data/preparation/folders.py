@@ -26,6 +26,7 @@ from gptjax.data.manifest import (
 from gptjax.data.shards import MARK, SUMS, read_whole
 from gptjax.data.sources.file import PREPARATION
 from gptjax.data.sources.named import NAMED_DATASETS
+from gptjax.data.sources.remote_files import names_bucket
 from gptjax.data.tokenizers.kinds import DESCRIPTION, Tokenizer
 from gptjax.system.console import Progress, note
 from gptjax.system.errors import Error, require
@@ -40,7 +41,7 @@ _TOKENIZER = r"gptjax_tokenizer\.json|sentencepiece\.model|tokenizer\.json"
 
 def is_prepared(source: str) -> bool:
     """Whether a source is a folder that `prepare` has at least begun."""
-    if source in NAMED_DATASETS or re.match(r"tfds:|(?!gs:)\w+://", source):
+    if source in NAMED_DATASETS or (re.match(r"tfds:|\w+://", source) and not names_bucket(source)):
         return False
     return (as_path(source) / PREPARATION).exists()  # Not the manifest, whose name a raw corpus may have too.
 

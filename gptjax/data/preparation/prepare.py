@@ -3,8 +3,10 @@
 import dataclasses
 import itertools
 import math
+import os
 import re
 from collections.abc import Iterator
+from pathlib import Path
 from typing import NamedTuple
 
 from etils import epath
@@ -186,6 +188,9 @@ def existing_tokenizer(data: DataConfig) -> Tokenizer | None:
         return ByteTokenizer()
     hint = did_you_mean(data.tokenizer.lower(), [*TRAINERS, "byte"])
     require(not hint or as_path(data.tokenizer).exists(), f"data.tokenizer={data.tokenizer!r} is unknown.{hint}")
+    path = Path(data.tokenizer)
+    endless = os.path.exists(path) and not (path.is_file() or path.is_dir())
+    require(not endless, f"data.tokenizer={data.tokenizer} is a pipe or a device. Name a file or a folder.")
     return load_tokenizer(data.tokenizer)
 
 
@@ -289,7 +294,7 @@ def _members(data: DataConfig) -> Iterator[DataConfig]:
     require(sum(data.weights) < math.inf, "data.weights are too large to add up. Only their ratios count.")
     for index, source in enumerate(data.mixture):
         share = data.weights[index] / sum(data.weights) if data.weights else 1
-        limit = data.max_tokens and math.ceil(data.max_tokens * share)
+        limit = data.max_tokens and max(1, math.ceil(data.max_tokens * share))
         yield dataclasses.replace(data, source=source, mixture=(), weights=(), max_tokens=limit)
 
 

@@ -112,7 +112,8 @@ def on_prepared(data: DataConfig, corpus: Corpus, reading: bool, tokenizing: boo
 
 def _names(name: str, corpus: Corpus) -> bool:
     """Whether this is the corpus's tokenizer on a disk, by whatever path."""
-    on_disk = name not in (*TRAINERS, "byte") and os.path.exists(os.path.expanduser(name))
+    path = os.path.expanduser(name)
+    on_disk = name not in (*TRAINERS, "byte") and (os.path.isfile(path) or os.path.isdir(path))
     return on_disk and load_tokenizer(name).fingerprint == corpus.tokenizer.fingerprint
 
 

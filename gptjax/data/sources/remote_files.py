@@ -109,9 +109,13 @@ def hub_files(source: str) -> list[File]:
     return _choose(pattern, listing)
 
 
+def names_bucket(source: str) -> bool:
+    return re.match(r"gs://[\w.-]+(/|$)", source) is not None
+
+
 def bucket_files(source: str, workdir: str | None = None) -> list[File]:
     pattern = source.removeprefix("gs://").rstrip("/")
-    require(re.match(r"[\w.-]+(/|$)", pattern), f"{source} names no bucket. Write gs://BUCKET/PATH.")
+    require(names_bucket(source), f"{source} names no bucket. Write gs://BUCKET/PATH.")
     with reaching(source):
         listings = (filesystem().find(path, detail=True) for path in _readings(pattern))
         listing = {

@@ -104,6 +104,30 @@ def test_making_room_in_the_cache_spares_the_users_files(cache):
     assert (mine.exists(), old.exists()) == (True, False)
 
 
+@pytest.mark.one_version
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"source": "gs://"}, "names no bucket"),
+        ({"source": "gs://*/a"}, "names no bucket"),
+        ({"tokenizer": os.devnull}, "is a pipe or a device"),
+        ({"mixture": ("toy_sentence",) * 2, "weights": (1e308, 1e308)}, "data.weights"),
+        ({"shard": (0, 10**30)}, "at most 1,000,000"),
+    ],
+)
+def test_absurd_input_is_refused(gcs_server, options, message):
+    with pytest.raises(Error, match=message):
+        prepared(**{"source": "toy_sentence"} | options)
+
+
+def test_a_bucket_that_fails_in_the_middle_of_a_source_is_an_outage(bucket, gcs_server, monkeypatch):
+    put(as_path(bucket), {"a.txt": "text"})
+    monkeypatch.setattr("gcsfs.retry.is_retriable", lambda _: False)  # Its retries would take half a minute.
+    for status, expected in [(503, Outage), (403, Error)]:
+        gcs_server.meddlers[bucket[5:]] = lambda _, path, status=status: (status, "No") if "alt=media" in path else None
+        assert outcome(lambda: prepared(f"{bucket}/a.txt")) is expected
+
+
 def outcome(work):
     with pytest.raises(Error) as caught:
         work()
@@ -115,7 +139,7 @@ def test_only_trouble_that_may_pass_is_an_outage(web, monkeypatch):
         closed.bind(("127.0.0.1", 0))
         refusing = f"http://127.0.0.1:{closed.getsockname()[1]}"
         assert outcome(lambda: prepared(f"{refusing}/a.txt")) is Outage
-    assert {outcome(lambda url=url: prepared(url)) for url in (f"{web.url}/none.txt", "http://", "gs://")} == {Error}
+    assert {outcome(lambda url=url: prepared(url)) for url in (f"{web.url}/none.txt", "http://")} == {Error}
     web.files, web.ranges, web.drop_after = {"a.txt": b"text " * 100}, False, 10
     assert outcome(lambda: prepared(f"{web.url}/a.txt")) is Outage
     web.limit_every = 1
