@@ -42,11 +42,16 @@ class Origin(NamedTuple):
         error.path, error.finding = str(path), finding
         return error
 
+    def takes_for_damage(self, found: int, version: int) -> bool:
+        """Whether a later format's number may be ours with a bit flipped, in data that can simply be made again."""
+        return self.remade and (found ^ version).bit_count() == 1
+
     def read_sealed(self, path: epath.Path, version: int, unsealed: Collection[str]) -> dict[str, Any]:
         """What `write_sealed` wrote. Files from before there were checksums have only keys among `unsealed`."""
         try:
             content = json.loads(path.read_bytes())
-            if content.get("format_version", 0) > version:
+            found = content.get("format_version", 0)
+            if found > version and not ("checksum" in content and self.takes_for_damage(found, version)):
                 read_json(path, version)  # It refuses.
         except (ValueError, RecursionError, AttributeError, TypeError):
             raise self.damage(path) from None

@@ -76,8 +76,9 @@ def read_tokenizer(folder: epath.Path, manifest: dict[str, Any], origin: Origin)
             raise
         except Error:  # It is damage only if the files can be read, and are not of a later format.
             files = {name: (place / name).read_bytes() for name, size in sizes_of(place).items() if size}
-            version = re.match(rb'\{\s*"format_version": (\d+)[,}]', files.get(kinds.DESCRIPTION, b""))
-            if version and int(version[1]) > kinds.FORMAT_VERSION:
+            version = re.match(rb'\{\s*"format_version": (\d{1,9})[,}]', files.get(kinds.DESCRIPTION, b""))
+            found = int(version[1]) if version else 0
+            if found > kinds.FORMAT_VERSION and not origin.takes_for_damage(found, kinds.FORMAT_VERSION):
                 read_json(place / kinds.DESCRIPTION, kinds.FORMAT_VERSION)
     raise origin.damage(place, "is missing or damaged")
 

@@ -79,7 +79,8 @@ def test_any_damaged_or_lost_file_of_small_data_in_the_cache_is_rebuilt_at_the_s
     options = {"tokenizer": "char", "mixture": tuple(names) if mixed else ()}
     fingerprint, before = prepared(names[0], **options).fingerprint, contents(cache)
     for name in before:
-        for harm in (flip, Path.unlink):
+        version = [lambda path: flip(path, 8 * len('{\n  "format_version": ') + 1)] * name.endswith(".json")  # To 3.
+        for harm in (flip, Path.unlink, *version * (not mixed)):
             harm(cache / name)
             assert prepared(names[0], **options).fingerprint == fingerprint
             assert contents(cache) == before, name

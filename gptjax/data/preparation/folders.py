@@ -56,7 +56,11 @@ def is_done(folder: epath.Path, key: str) -> bool:
     names, claimed = sizes_of(folder), None
     if PREPARATION in names:
         with contextlib.suppress(Damage):
-            claimed = Origin(str(folder)).read_sealed(folder / PREPARATION, FORMAT_VERSION, ["key"]).get("key")
+            claimed = (
+                Origin(str(folder), folder == in_cache(key))
+                .read_sealed(folder / PREPARATION, FORMAT_VERSION, ["key"])
+                .get("key")
+            )
     if folder == in_cache(key):  # Its name says what it holds, whatever has become of the claim.
         if names and claimed != key:
             claim(folder, key)
