@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 def prepare(config: Any, out: PathLike | None = None, shard: tuple[int, int] | None = None) -> data.Corpus:
     """Tokenizes the config's data into `out`, or into the cache. `shard=(i, n)` does one of n parts."""
     settings, tokenizer = _with_source_model(build(Config, config))
-    return data.prepare(resolve(settings).data, out=out, shard=shard, tokenizer=tokenizer)
+    return data.prepare(resolve(settings).data, out=out, shard=shard, tokenizer=tokenizer, verify=True)
 
 
 def plan(

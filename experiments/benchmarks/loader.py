@@ -5,7 +5,6 @@ tokens, whose shards are sparse files. So neither figure includes a disk's own d
 """
 
 import argparse
-import hashlib
 import itertools
 import json
 import os
@@ -19,6 +18,7 @@ import numpy as np
 
 import gptjax
 from gptjax.data import TrainLoader, open_corpus
+from gptjax.data.checksums import block_sums, shard_digest, write_sealed
 
 SHAPES = [(512, 1024), (12, 64)]  # Sequences a step, and their length.
 
@@ -34,12 +34,14 @@ def sparse_corpus(model, folder, tokens):
     shutil.copytree(model, folder, ignore=shutil.ignore_patterns("train-*"))
     manifest = json.loads((folder / "corpus.json").read_text())
     each = manifest["train"]["shard_tokens"]
-    manifest["train"] |= {"tokens": tokens, "shards": []}
-    for index, start in enumerate(range(0, tokens, each)):
+    manifest["train"] |= {"tokens": tokens // each * each, "shards": [shard_digest(bytes(2 * each))] * (tokens // each)}
+    (folder / "sums").write_bytes(block_sums(bytes(2 * each), manifest["train"]["shards"][0]))
+    for index in range(tokens // each):
         with open(folder / f"train-{index:06d}.tokens", "wb") as shard:
-            shard.truncate(2 * min(each, tokens - start))
-        manifest["train"]["shards"].append(hashlib.md5(b"%d" % index).hexdigest())
-    (folder / "corpus.json").write_text(json.dumps(manifest))
+            shard.truncate(2 * each)
+        os.link(folder / "sums", f"{shard.name}.crc32")
+    del manifest["checksum"]
+    write_sealed(folder / "corpus.json", manifest, manifest["format_version"])
     return folder
 
 

@@ -8,7 +8,6 @@ from etils import epath
 from gptjax.config.data import DataConfig
 from gptjax.data.checksums import digest
 from gptjax.data.damage import Origin
-from gptjax.data.manifest import MANIFEST as MANIFEST
 from gptjax.data.manifest import members_of, read_manifest, read_tokenizer, shards_of
 from gptjax.data.shard_cache import ShardCache
 from gptjax.data.shards import Disk, Tokens

@@ -8,7 +8,7 @@ from importlib import metadata
 import jax
 
 from gptjax.config import Config, extensions
-from gptjax.data import Corpus, Tokenizer, TrainLoader, open_corpus, prepare
+from gptjax.data import Corpus, Tokenizer, TrainLoader, is_sound, open_corpus, prepare
 from gptjax.run import resume
 from gptjax.run.blueprint import Blueprint
 from gptjax.run.briefing import brief
@@ -52,7 +52,8 @@ def run(
     draft, tokenizer = settle(asked), source.tokenizer if source else None
     require_layout(draft, draft.model.vocabulary)
 
-    corpus = open_corpus(prepared or hosts.on_first(lambda: _prepare(draft, workdir, stored, tokenizer)), draft.data)
+    prepared = prepared or hosts.on_first(lambda: _prepare(draft, workdir, stored, tokenizer))
+    corpus = open_corpus(prepared, draft.data, remade=True)
     if stored:
         resume.require_same_data(draft, corpus, workdir)
     settled = settle(asked, corpus.vocab_size)
@@ -136,7 +137,8 @@ def _follow_raises(trainer: Trainer, config: Config, corpus: Corpus, workdir: Wo
 def _prepare(config: Config, workdir: Workdir, stored: Config | None, tokenizer: Tokenizer | None) -> str:
     """Where the prepared data is. A run on a bucket or on many hosts cannot rely on one machine's cache."""
     own = workdir.path / "data"
-    if stored and stored.data == config.data and workdir.read_record()["data"]["in_workdir"] and own.exists():
+    same = stored is not None and stored.data == config.data
+    if same and workdir.read_record()["data"]["in_workdir"] and is_sound(own):
         console.note(f"Using the run's own prepared data, in {own}.")
         return str(own)
     if stored and config.data.tokenizer in ("bpe", "unigram") and not own.exists():
@@ -144,7 +146,8 @@ def _prepare(config: Config, workdir: Workdir, stored: Config | None, tokenizer:
         if trained_with != metadata.version("sentencepiece"):  # Another version may train other pieces.
             tokenizer = workdir.read_tokenizer()
     shared = is_remote(workdir.path) or jax.process_count() > 1
-    return prepare(config.data, out=str(own) if shared else None, tokenizer=tokenizer).path
+    out = str(own) if shared else None
+    return prepare(config.data, out=out, tokenizer=tokenizer, lenient=same, workdir=workdir.path).path
 
 
 @contextlib.contextmanager

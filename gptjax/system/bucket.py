@@ -1,7 +1,6 @@
 """The client for Cloud Storage, and what to tell the user when it fails."""
 
 import contextlib
-import os
 import traceback
 from collections.abc import Iterator
 from typing import Any
@@ -44,17 +43,15 @@ def reaching(path: object) -> Iterator[None]:
 
 def _may_pass(error: Exception) -> bool:
     import aiohttp
+    import requests
 
     status = getattr(error, "code", None)
     busy = isinstance(status, int) and (status in (408, 429) or status >= 500)
-    return busy or isinstance(error, ConnectionError | TimeoutError | aiohttp.ClientError)
+    # gcsfs raises a ProxyError, one of requests' own, for a 502.
+    return busy or isinstance(error, ConnectionError | TimeoutError | aiohttp.ClientError | requests.ConnectionError)
 
 
 def _is_the_clients(error: Exception) -> bool:
     """By where it was raised. Its type won't tell: a 400 is a ValueError, and a 403 an OSError, like a full disk."""
     modules = (frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_tb(error.__traceback__))
     return any(module.startswith(("gcsfs.", "fsspec.asyn")) for module in modules)
-
-
-def sizes_in(folder: str) -> dict[str, int]:
-    return {os.path.basename(entry["name"]): entry["size"] for entry in filesystem().ls(folder, detail=True)}

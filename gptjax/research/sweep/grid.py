@@ -13,8 +13,8 @@ from etils import epath
 
 from gptjax.config import Config, as_dict, build, flatten, resolve
 from gptjax.config.schema import apply_overrides
-from gptjax.data import Corpus, TrainLoader, is_prepared, open_corpus, prepare
-from gptjax.data.corpus import MANIFEST, digest
+from gptjax.data import Corpus, TrainLoader, is_prepared, is_sound, open_corpus, prepare
+from gptjax.data.corpus import digest
 from gptjax.research.likeness import caveats
 from gptjax.research.results import ENTRY, Run, label, read_entry, read_run
 from gptjax.research.sweep import workers
@@ -213,11 +213,11 @@ def _plan(
 def _corpus(config: Config, tokenizer: Any, root: epath.Path) -> Corpus:
     """In the cache; or, since a sweep on a bucket moves between machines, on that bucket."""
     if not is_remote(root) or (is_remote(config.data.source) and is_prepared(config.data.source)):
-        return prepare(config.data, tokenizer=tokenizer)
+        return prepare(config.data, tokenizer=tokenizer, workdir=root)
     folder = root / "data" / digest(repr(config.data), config.train.init_from)[:_HASH_DIGITS]
-    if (folder / MANIFEST).exists():
+    if is_sound(folder):
         return open_corpus(folder, config.data)
-    return prepare(config.data, out=folder, tokenizer=tokenizer)
+    return prepare(config.data, out=folder, tokenizer=tokenizer, workdir=root)
 
 
 def _name(index: int, overrides: Mapping[str, Any]) -> str:

@@ -123,7 +123,7 @@ def test_absurd_input_is_refused(gcs_server, options, message):
 def test_a_bucket_that_fails_in_the_middle_of_a_source_is_an_outage(bucket, gcs_server, monkeypatch):
     put(as_path(bucket), {"a.txt": "text"})
     monkeypatch.setattr("gcsfs.retry.is_retriable", lambda _: False)  # Its retries would take half a minute.
-    for status, expected in [(503, Outage), (403, Error)]:
+    for status, expected in [(503, Outage), (502, Outage), (403, Error)]:
         gcs_server.meddlers[bucket[5:]] = lambda _, path, status=status: (status, "No") if "alt=media" in path else None
         assert outcome(lambda: prepared(f"{bucket}/a.txt")) is expected
 
