@@ -1,7 +1,9 @@
 """Paths on a disk or a bucket, whole-or-nothing writes, and versioned JSON files."""
 
+import itertools
 import json
 import os
+import re
 import uuid
 from pathlib import Path
 from typing import Any
@@ -9,8 +11,9 @@ from typing import Any
 import platformdirs
 from etils import epath
 
-from gptjax.system.bucket_path import BucketPath
-from gptjax.system.errors import Error
+from gptjax.system import console
+from gptjax.system.bucket_path import BucketPath, DiskPath
+from gptjax.system.errors import Error, require
 
 PathLike = str | os.PathLike[str]
 
@@ -28,10 +31,27 @@ def as_path(path: PathLike) -> epath.Path:
     """An absolute path object for a local path or a gs:// URL."""
     text = os.fspath(path)
     if not is_remote(text):
-        return epath.Path(os.path.abspath(os.path.expanduser(text)))
+        return DiskPath(os.path.abspath(os.path.expanduser(text)))
     if not text.startswith("gs://"):
         raise Error(f"Cannot keep files at {text}. Use a local folder or a gs:// path.")
+    require(not re.search("[\r\n\ud800-\udfff]", text), f"A name on a bucket must be one line of UTF-8: {text!a}.")
     return BucketPath(text)
+
+
+def names_in(folder: epath.Path) -> set[str]:
+    """None if there is no such folder. Unlike `exists`, it never takes a failure to look for an absence."""
+    try:
+        return {path.name for path in folder.iterdir()}
+    except (FileNotFoundError, NotADirectoryError):
+        return set()
+
+
+def set_aside(path: epath.Path, reason: str) -> None:
+    """Moves a file or a folder out of the way, and says where to."""
+    taken = names_in(path.parent)
+    name = next(name for number in itertools.count(1) if (name := f"{path.name}.set-aside-{number}") not in taken)
+    path.rename(path.parent / name)
+    console.warn(f"{path} {reason}. It is now {name}; delete that if you have no use for it.")
 
 
 def write_atomic(path: PathLike, content: bytes) -> None:
@@ -53,18 +73,28 @@ def write_atomic(path: PathLike, content: bytes) -> None:
 
 
 def write_json(path: PathLike, content: dict[str, Any], version: int | None = None) -> None:
-    """Writes an object; `version` becomes its `format_version`."""
+    write_atomic(path, json_bytes(content, version))
+
+
+def json_bytes(content: dict[str, Any], version: int | None = None) -> bytes:
+    """`version` becomes the object's `format_version`."""
     if version is not None:
         content = {"format_version": version, **content}
-    write_atomic(path, (json.dumps(content, indent=2) + "\n").encode())
+    return (json.dumps(content, indent=2) + "\n").encode()
 
 
 def read_json(path: PathLike, version: int | None = None) -> dict[str, Any]:
     """Reads an object. Given the newest `version` we know, refuses a later `format_version`."""
     try:
-        content = json.loads(as_path(path).read_bytes())
+        return parse_json(as_path(path).read_bytes(), path, version)
     except FileNotFoundError:
         raise Error(f"{path} is missing. Restore it, or check the path.") from None
+
+
+def parse_json(text: bytes, path: PathLike, version: int | None = None) -> dict[str, Any]:
+    """As `read_json`, given what the file holds."""
+    try:
+        content = json.loads(text)
     except (ValueError, RecursionError) as error:
         raise Error(f"{path} is not valid JSON ({error}). Restore it from a copy.") from None
     if not isinstance(content, dict):

@@ -1,0 +1,23 @@
+"""CRC-32C, of bytes and of the content of a JSON object."""
+
+import json
+from typing import Any
+
+import google_crc32c
+import numpy as np
+
+
+def checksum(content: bytes | np.ndarray) -> str:
+    return f"{google_crc32c.value(content):08x}"
+
+
+def sealed(content: dict[str, Any]) -> dict[str, Any]:
+    """With a `checksum` of the other keys, which no change of their order or layout alters."""
+    rest = {key: value for key, value in content.items() if key != "checksum"}
+    as_read = json.loads(json.dumps(rest))  # Keys that are numbers come back as text, which sorts otherwise.
+    return rest | {"checksum": checksum(json.dumps(as_read, sort_keys=True).encode())}
+
+
+def is_broken(content: dict[str, Any]) -> bool:
+    """What has no checksum passes. Where a flipped bit has renamed that key, all the others are sound."""
+    return content.get("checksum") not in (None, sealed(content)["checksum"])
