@@ -6,6 +6,7 @@ import subprocess
 import sys
 
 import pytest
+from damage import largest_file
 from runs import finish, metrics, snapshot, spawn
 
 import gptjax
@@ -24,10 +25,6 @@ def paused_once(train, tmp_path_factory):
 def paused(paused_once, tmp_path):
     """A run with checkpoints at steps 4 and 8."""
     return shutil.copytree(paused_once, tmp_path / "run")
-
-
-def largest_file(folder):
-    return max((path for path in folder.rglob("*") if path.is_file()), key=lambda path: path.stat().st_size)
 
 
 def truncate(checkpoint):
