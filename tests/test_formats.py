@@ -80,6 +80,18 @@ def test_an_early_extensions_key_is_ours_again_where_it_is_not_chosen(recorded):
     assert (set(layer_windows(ours)), set(layer_windows(chosen[1].model))) == ({5}, {None})
 
 
+@pytest.mark.one_version
+def test_what_has_no_checksums_is_still_held_to_what_it_has(recorded):
+    tokenizer = Path("adamw/tokenizer/gptjax_tokenizer.json")
+    tokenizer.write_text(json.dumps(json.loads(tokenizer.read_text()) | {"kind": "unigram"}))
+    with pytest.raises(gptjax.Error, match="not the one that it was trained with"):
+        gptjax.load("adamw")
+    for path in Path("muon/checkpoints/4/ocdbt.process_0/d").iterdir():
+        path.write_bytes(b"")
+    with pytest.raises(gptjax.Error, match=r"No checkpoint .* opens"):
+        gptjax.load("muon")
+
+
 def test_a_finished_sweep_is_recognised(recorded):
     sweep, before = recorded["sweep"], snapshot(Path("sweep"))
     runs = gptjax.sweep(config_of(sweep["settings"]), "sweep", sweep["grid"])
@@ -134,6 +146,7 @@ def test_a_run_keeps_its_tokenizer_under_another_sentencepiece(train, tmp_path, 
     record = json.loads((tmp_path / "run/run.json").read_text())
     record["starts"][0]["versions"]["sentencepiece"] = "0.0.1"
     (tmp_path / "run/run.json").write_text(json.dumps(record))
+    (tmp_path / "run/originals.json").unlink()
     monkeypatch.setenv("GPTJAX_CACHE", str(tmp_path / "another machine"))
     monkeypatch.setitem(TRAINERS, "bpe", lambda *_: ByteTokenizer())
     assert train(tmp_path / "run", **settings).status == "finished"

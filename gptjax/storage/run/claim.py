@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import math
 import os
 import socket
 import threading
@@ -85,15 +86,16 @@ class Lease:
         first = self._files.cat_file(path)
         try:
             lease = json.loads(first)
-        except ValueError:  # Caught in the middle of a write.
-            lease = {"owner": "unknown", "expires": time.time() + self._seconds}
-        deadline = min(lease["expires"], time.time() + self._seconds)
+            owner, expires = lease["owner"], float(lease["expires"])
+        except (ValueError, LookupError, TypeError):  # Damaged, or caught in the middle of a write.
+            owner, expires = "unknown", math.inf
+        deadline = min(expires, time.time() + self._seconds)
         if deadline > time.time():
             console.note(f"Waiting up to {deadline - time.time():.0f} s to see if the last trainer is still alive.")
         while time.time() < deadline:
             time.sleep(self._seconds / 30)
             if self._files.cat_file(path) != first:
-                raise _taken(self._folder, f" ({lease['owner']})")
+                raise _taken(self._folder, f" ({owner})")
 
     def _keep_renewing(self) -> None:
         while not self._lost and not self._closed.wait(self._seconds / 5):
