@@ -13,6 +13,7 @@ import numpy as np
 import safetensors
 
 from gptjax.data.sources import hub
+from gptjax.system.checksums import checksum
 from gptjax.system.errors import Error, require
 from gptjax.system.files import as_path, is_remote
 
@@ -61,8 +62,8 @@ class ModelFolder:
 class Tensors:
     """The tensors of some safetensors files. Opening reads only the headers."""
 
-    def __init__(self, folder: ModelFolder, files: Iterable[str]) -> None:
-        self._folder = folder
+    def __init__(self, folder: ModelFolder, files: Iterable[str], checksums: dict[str, str] | None = None) -> None:
+        self._folder, self._checksums = folder, checksums or {}
         self._headers: dict[str, tuple[Path, tuple[int, ...], str]] = {}
         for path in map(folder.fetch, files):
             with self._open(path) as file:
@@ -90,7 +91,12 @@ class Tensors:
         kinds = ("I8",) if int8 else FLOAT_TYPES
         require(kind in kinds, f"{name} in {self._folder.name} is of type {kind}. It must be {' or '.join(kinds)}.")
         with self._open(path) as file:
-            return file.get_tensor(name).astype(np.int8 if int8 else np.float32, copy=False)
+            tensor = file.get_tensor(name)
+        require(
+            name not in self._checksums or checksum(tensor) == self._checksums[name],
+            f"{path.name} in {self._folder.name} is damaged: {name} does not match its checksum. Copy it again.",
+        )
+        return tensor.astype(np.int8 if int8 else np.float32, copy=False)
 
     @contextlib.contextmanager
     def _open(self, path: Path) -> Iterator[Any]:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from safetensors import SafetensorError
 
-from gptjax.storage.export.native import FORMAT, open_native, write_native
+from gptjax.storage.export.native import is_native, open_native, write_native
 from gptjax.storage.export.staging import whole_or_nothing
 from gptjax.storage.folders import ModelFolder
 from gptjax.storage.hf.weights import open_hf, write_hf
@@ -34,7 +34,7 @@ def open_model(model: PathLike, checkpoint: str | int = "latest") -> StoredModel
         folder = ModelFolder(name)
         require(checkpoint == "latest", f"{name} is not a work directory, so it has no checkpoint {checkpoint}.")
         settings = read_json(folder.fetch("config.json"))
-        return open_native(folder) if settings.get("format") == FORMAT else open_hf(folder, settings)
+        return open_native(folder) if is_native(settings) else open_hf(folder, settings)
 
 
 def _open_run(run: Workdir, checkpoint: str | int) -> StoredModel:

@@ -13,6 +13,7 @@ from gptjax.model import WeightSpec
 from gptjax.ops.int8 import Int8
 from gptjax.storage.folders import ModelFolder, Tensors
 from gptjax.storage.stored import QUANTIZERS, StoredModel, Weight, part_specs
+from gptjax.system.checksums import checksum, is_broken, sealed
 from gptjax.system.errors import Error, require
 from gptjax.system.files import as_path, read_json, write_json
 
@@ -22,25 +23,40 @@ FORMAT, FORMAT_VERSION = "gptjax", 1
 def write_native(model: StoredModel, folder: Path) -> None:
     """Holds one part of the weights at a time."""
     model.tokenizer.save(folder / "tokenizer")
+    sums = {}
     for layer in model.parts:
         tensors: dict[str, Any] = {}
         for name in model.specs(layer):
             weight = model.read(name, layer)
             fields = weight._asdict() if isinstance(weight, Int8) else {}
             tensors |= {f"{name}.{key}": x for key, x in fields.items() if x is not None} or {name: weight}
-        save_file({name: np.asarray(x, order="C") for name, x in tensors.items()}, folder / part_file(layer))
+        tensors = {name: np.asarray(x, order="C") for name, x in tensors.items()}
+        save_file(tensors, folder / part_file(layer))
+        sums[part_file(layer)] = {name: checksum(x) for name, x in tensors.items()}
     settings = {
+        "format_version": FORMAT_VERSION,
         "format": FORMAT,
         "model": as_dict(model.config),
         "quantization": model.quantization,
         "start_id": model.start_id,
         "tokenizer_fingerprint": model.tokenizer.fingerprint,
+        "tensor_checksums": sums,
     }
-    write_json(folder / "config.json", settings, FORMAT_VERSION)
+    write_json(folder / "config.json", sealed(settings))
+
+
+def is_native(settings: dict[str, Any]) -> bool:
+    """By its config.json, even if a bit of that has flipped."""
+    return settings.get("format") == FORMAT or "tensor_checksums" in settings
 
 
 def open_native(folder: ModelFolder) -> StoredModel:
     settings = read_json(folder.fetch("config.json"), FORMAT_VERSION)
+    require(
+        not is_broken(settings),
+        f"The config.json of {folder.name} does not match its checksum. Copy or export the model again. "
+        'If you changed it on purpose, delete its key "checksum".',
+    )
     quantization, start_id = settings.get("quantization"), settings.get("start_id")
     try:
         config = build(ModelConfig, settings.get("model") or {}, "model.")
@@ -66,7 +82,8 @@ def open_native(folder: ModelFolder) -> StoredModel:
 
     @functools.cache
     def part(layer: int | None) -> Tensors:
-        tensors, specs = Tensors(folder, [part_file(layer)]), specs_of_part(layer is not None)
+        sums = settings.get("tensor_checksums", {}).get(part_file(layer))
+        tensors, specs = Tensors(folder, [part_file(layer)], sums), specs_of_part(layer is not None)
         tensors.expect({key: shape for name, spec in specs.items() for key, shape in shapes(name, spec).items()})
         return tensors
 

@@ -1,12 +1,16 @@
 """Exports in both formats: what they hold, and what they leave behind when they fail."""
 
+import contextlib
 import dataclasses
 import json
 import os
 import shutil
 
+import jax
 import numpy as np
 import pytest
+import requests
+from damage import NAMES, each_harm
 from runs import snapshot
 from safetensors.numpy import load_file, save_file
 from small_models import CLASSIC, LETTERS, LLAMA, same_weights, stored_model
@@ -138,7 +142,10 @@ def test_a_run_exports_the_checkpoint_that_is_asked_for(unbroken, tmp_path):
 
 
 def edit(folder, **settings):
-    (folder / "config.json").write_text(json.dumps(json.loads((folder / "config.json").read_text()) | settings))
+    """On purpose, and so without the checksum unless one is given."""
+    stored = json.loads((folder / "config.json").read_text())
+    del stored["checksum"]
+    (folder / "config.json").write_text(json.dumps(stored | settings))
 
 
 def drop_tensor(path):
@@ -157,6 +164,7 @@ def drop_tensor(path):
         (lambda f: edit(f, quantization="int8"), "lacks the tensor"),
         (lambda f: edit(f, model={"softcap": 3}), "softcap"),
         (lambda f: edit(f, start_id=29), "start_id=29"),
+        (lambda f: edit(f, start_id=3, checksum="0"), 'on purpose, delete its key "checksum"'),
         (lambda f: (f / "config.json").unlink(), "no config.json"),
     ],
 )
@@ -165,3 +173,34 @@ def test_a_damaged_export_is_refused(tmp_path, damage, message):
     damage(tmp_path)
     with pytest.raises(gptjax.Error, match=message):
         gptjax.load(tmp_path)
+
+
+@pytest.mark.one_version
+@pytest.mark.parametrize("quantization", [None, "int8"])
+def test_harm_to_any_file_of_an_export_is_noticed_or_changes_nothing(tmp_path, quantization):
+    def content():
+        model = open_model(tmp_path)
+        weights = [jax.tree.leaves(model.read(name, layer)) for layer in model.parts for name in model.specs(layer)]
+        return model.config, model.start_id, model.tokenizer.encode(LETTERS), [x.tobytes() for w in weights for x in w]
+
+    export_model(stored_model(num_layers=1).quantized(quantization), tmp_path)
+    sound = content()
+    for harm in each_harm(tmp_path, flips=8):
+        with contextlib.suppress(gptjax.Error):
+            assert content() == sound, harm
+
+
+@pytest.mark.one_version
+def test_any_name_serves_for_an_export(tmp_path, bucket):
+    model = stored_model(num_layers=1)
+    for folder in (tmp_path, bucket):
+        assert same_weights(open_model(export_model(model, f"{folder}/{''.join(NAMES)}").path), model)
+
+
+@pytest.mark.one_version
+def test_an_editors_backup_is_a_file_and_a_buckets_folder_marker_is_none(tmp_path, bucket, gcs_server):
+    (tmp_path / "notes~").write_text("mine")
+    with pytest.raises(gptjax.Error, match="overwrites nothing"):
+        export_model(stored_model(), tmp_path)
+    requests.post(f"{gcs_server.url}/upload/storage/v1/b/{bucket[5:]}/o?uploadType=media&name=a/").raise_for_status()
+    assert same_weights(open_model(export_model(stored_model(), f"{bucket}/a").path), stored_model())
