@@ -126,4 +126,4 @@ def read_from(params: Params, name: str, layer: int | None) -> Weight:
     weight = jax.tree.map(np.asarray, functools.reduce(operator.getitem, name.split("."), root))
     if isinstance(weight, Int8):
         return weight.whole()
-    return weight if layer is None else weight[layer].copy()  # A view would keep the whole stack alive.
+    return weight if layer is None else weight[layer]  # A CPU device takes a view over without a copy.

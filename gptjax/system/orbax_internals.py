@@ -28,7 +28,7 @@ _OWN = re.compile(
 )
 
 CODECS = [{"name": "bytes", "configuration": {"endian": "little"}}, {"name": "crc32c"}]
-CHUNK_VALUES = 2**21  # A chunk is checked while it is still in the processor's cache.
+CHUNK_VALUES = 2**22  # Few enough to check in little memory, and enough to be worth a request.
 
 # TensorStore alone would wait for ever on a silent bucket, and try a failing one 32 times.
 STALL_SECONDS = 60

@@ -76,7 +76,8 @@ class _Array:
             ends = zip(cell, self._chunk, self.shape, strict=True)
             return self._store[tuple(slice(at * n, min(at * n + n, end)) for at, n, end in ends)].read().result()
         # TensorStore would check it too, but takes several times as long.
-        content = self._store.kvstore.read("/".join(["c", *map(str, cell)])).result().value
+        key = "/".join(["c", *map(str, cell)])
+        content = self._store.kvstore.read(key, staleness_bound=0).result().value  # The index does not change.
         if checksum(content) != SOUND:
             raise Damaged(f"{self.name} does not match its checksum")
         return np.frombuffer(content, self._dtype, math.prod(self._chunk)).reshape(self._chunk)
