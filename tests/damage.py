@@ -2,7 +2,7 @@
 
 import random
 
-NAMES = ["betas=[0.9,0.95]", "back\\slash", "a b", "*?{x,y}", "100%41", "#1", "дом 家"]
+NAMES = ["betas=[0.9,0.95]", "back\\slash", "a b", "*?{x,y}", "100%41", "#1", "a::b", "дом 家"]
 
 
 def flip(path, at=None, bit=0):

@@ -13,6 +13,7 @@ import numpy as np
 import safetensors
 
 from gptjax.data.sources import hub
+from gptjax.system.bucket import reaching
 from gptjax.system.checksums import checksum
 from gptjax.system.errors import Error, require
 from gptjax.system.files import as_path, is_remote
@@ -37,6 +38,10 @@ class ModelFolder:
         """A local copy of the file, if there is such a file."""
         if self.on_hub:
             return hub.download_file(self.name, name)
+        with reaching(self.name):
+            return self._local(name)
+
+    def _local(self, name: str) -> Path | None:
         if not (self._path / name).is_file():
             return None
         if not is_remote(self._path):

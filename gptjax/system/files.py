@@ -39,7 +39,7 @@ def as_path(path: PathLike) -> epath.Path:
 
 
 def names_in(folder: epath.Path) -> set[str]:
-    """None if there is no such folder. Unlike `exists`, it never takes a failure to look for an absence."""
+    """Empty if there is no such folder. Unlike `exists`, it never takes a failure to look for an absence."""
     try:
         return {path.name for path in folder.iterdir()}
     except (FileNotFoundError, NotADirectoryError):

@@ -36,20 +36,29 @@ def describe(checkpoint: epath.Path, like: Mapping[str, Any]) -> None:
 
 def read(checkpoint: epath.Path, like: Mapping[str, Any]) -> list[jax.Array]:
     """Each host reads only the chunks that its devices need."""
+    placed: list[jax.Array] = []
+
+    def place(array: _Array, wanted: Any) -> jax.Array:
+        holders: dict[Box, list[Any]] = {}
+        for device, index in wanted.sharding.addressable_devices_indices_map(wanted.shape).items():
+            box = tuple(range(n)[at] for n, at in zip(wanted.shape, index, strict=True))
+            holders.setdefault(box, []).append(device)
+        pieces = []
+        for box, devices in holders.items():
+            values = array.read(box, chunks).astype(wanted.dtype, copy=False)
+            pieces += jax.block_until_ready([jax.device_put(values, device) for device in devices])
+            placed.extend(pieces[-len(devices) :])
+        placed.append(whole := jax.make_array_from_single_device_arrays(wanted.shape, wanted.sharding, pieces))
+        return whole
+
     with _opened(checkpoint, like) as (arrays, chunks), _threads(_ARRAYS_AT_ONCE) as pool:
-
-        def place(array: _Array, wanted: Any) -> jax.Array:
-            devices: dict[Box, list[Any]] = {}
-            for device, index in wanted.sharding.addressable_devices_indices_map(wanted.shape).items():
-                box = tuple(range(n)[at] for n, at in zip(wanted.shape, index, strict=True))
-                devices.setdefault(box, []).append(device)
-            pieces = []
-            for box, holders in devices.items():
-                values = array.read(box, chunks).astype(wanted.dtype, copy=False)
-                pieces += jax.block_until_ready([jax.device_put(values, device) for device in holders])
-            return jax.make_array_from_single_device_arrays(wanted.shape, wanted.sharding, pieces)
-
-        return list(pool.map(place, arrays, like.values()))
+        try:
+            return list(pool.map(place, arrays, like.values()))
+        except Exception:
+            pool.shutdown(cancel_futures=True)
+            for array in placed:  # The traceback would keep them, where the next checkpoint needs the room.
+                array.delete()
+            raise
 
 
 def check(checkpoint: epath.Path, like: Mapping[str, Any]) -> None:

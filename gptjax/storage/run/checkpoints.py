@@ -159,11 +159,11 @@ class Checkpoints:
 
         def look() -> dict[int, set[str]]:
             found: dict[int, set[str]] = {}
-            while [*found] != (
-                steps := sorted(int(name) for name in names_in(self.folder) if re.fullmatch(_STEP, name))
-            ):
+            while True:
+                steps = sorted(int(name) for name in names_in(self.folder) if re.fullmatch(_STEP, name))
+                if steps == list(found):
+                    return found
                 found = {step: names_in(self._path(step)) for step in steps}
-            return found
 
         return reading(self.folder, look)
 
@@ -177,7 +177,8 @@ class Checkpoints:
 
     def _mark(self, step: int, reason: object) -> None:
         if hosts.is_first():
-            files.write_atomic(self._path(step) / _DAMAGED, f"{reason}\n".encode(errors="replace"))
+            with contextlib.suppress(Exception):  # Without the mark, the next to read it finds the damage again.
+                files.write_atomic(self._path(step) / _DAMAGED, f"{reason}\n".encode(errors="replace"))
 
     def _make_way(self, step: int) -> None:
         path = self._path(step)

@@ -13,7 +13,7 @@ import filelock
 import fsspec
 from etils import epath
 
-from gptjax.system import console
+from gptjax.system import bucket, console
 from gptjax.system.errors import Error, require
 from gptjax.system.files import is_remote
 
@@ -53,7 +53,8 @@ class Lease:
 
     def __init__(self, folder: epath.Path) -> None:
         self._folder, self._seconds = folder, float(os.environ.get("GPTJAX_LEASE_SECONDS", LEASE_SECONDS))
-        self._files, self._root = fsspec.url_to_fs(os.fspath(folder / ".leases"))
+        self._files = bucket.filesystem() if is_remote(folder) else fsspec.filesystem("file")
+        self._root = os.fspath(folder / ".leases")
         self._files.makedirs(self._root, exist_ok=True)
         earlier = self._numbers()
         self._number, self._lost = max(earlier, default=0) + 1, False
@@ -108,7 +109,6 @@ class Lease:
         return max(self._numbers(), default=0) > self._number
 
     def _numbers(self) -> list[int]:
-        self._files.invalidate_cache()
         names = (path.rpartition("/")[2] for path in self._files.find(self._root))
         return [int(name) for name in names if name.isdecimal()]
 

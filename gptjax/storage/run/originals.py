@@ -1,11 +1,13 @@
 """A checksummed copy of a work directory's small files, by which a change to one is noticed and undone."""
 
 import base64
+import contextlib
 import re
 
 from etils import epath
 
 from gptjax.system import checksums, console
+from gptjax.system.bucket import reaching
 from gptjax.system.errors import Error
 from gptjax.system.files import parse_json, set_aside, write_atomic, write_json
 
@@ -63,10 +65,9 @@ class Originals:
                 (self._folder / name).unlink(missing_ok=True)
 
     def _stored(self, name: str) -> bytes | None:
-        try:
+        with reaching(self._folder), contextlib.suppress(FileNotFoundError, NotADirectoryError):
             return (self._folder / name).read_bytes()
-        except (FileNotFoundError, NotADirectoryError):
-            return None
+        return None
 
     def _warn(self, name: str, finding: str) -> None:
         if name not in self._warned:

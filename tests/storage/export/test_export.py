@@ -19,6 +19,7 @@ import gptjax
 from gptjax.data.tokenizers.kinds import CharTokenizer
 from gptjax.storage.hf import weights as huggingface
 from gptjax.storage.models import export_model, open_model
+from gptjax.system.errors import Outage
 from gptjax.system.files import as_path
 
 
@@ -193,7 +194,7 @@ def test_harm_to_any_file_of_an_export_is_noticed_or_changes_nothing(tmp_path, q
 @pytest.mark.one_version
 def test_any_name_serves_for_an_export(tmp_path, bucket):
     model = stored_model(num_layers=1)
-    for folder in (tmp_path, bucket):
+    for folder in (tmp_path / "\udcff", bucket):
         assert same_weights(open_model(export_model(model, f"{folder}/{''.join(NAMES)}").path), model)
 
 
@@ -204,3 +205,12 @@ def test_an_editors_backup_is_a_file_and_a_buckets_folder_marker_is_none(tmp_pat
         export_model(stored_model(), tmp_path)
     requests.post(f"{gcs_server.url}/upload/storage/v1/b/{bucket[5:]}/o?uploadType=media&name=a/").raise_for_status()
     assert same_weights(open_model(export_model(stored_model(), f"{bucket}/a").path), stored_model())
+
+
+@pytest.mark.one_version
+def test_a_bucket_that_fails_under_an_open_model_is_an_outage(bucket, gcs_server, monkeypatch):
+    model = open_model(export_model(stored_model(num_layers=1), f"{bucket}/a").path)
+    monkeypatch.setattr("gcsfs.retry.is_retriable", lambda _: False)
+    gcs_server.meddlers[bucket[5:]] = lambda *_: (503, "No.")
+    with pytest.raises(Outage):
+        model.read_layers()

@@ -13,11 +13,13 @@ import numpy as np
 import orbax.checkpoint as ocp
 import pytest
 from damage import NAMES, each_harm, flip, largest_file
+from gcs_emulator import Handler, failure
 from runs import finish, snapshot, spawn
 
 import gptjax
 from gptjax.storage.run import failures
 from gptjax.storage.run.checkpoints import Checkpoints
+from gptjax.storage.run.claim import claim
 from gptjax.system import orbax_internals
 from gptjax.system.checksums import checksum
 from gptjax.system.errors import Outage
@@ -115,6 +117,18 @@ def test_asking_for_other_arrays_is_no_damage(tmp_path, like, message):
 
 
 @pytest.mark.one_version
+def test_a_failed_restore_frees_the_devices(tmp_path):
+    checkpoints, both = opened(tmp_path), {"a": jnp.arange(13), "b": jnp.asarray(VALUES)}
+    checkpoints.save(1, both, {}, keep=1, keep_best=False)
+    checkpoints.wait()
+    flip(largest_file(tmp_path))
+    before = jax.live_arrays()
+    with pytest.raises(gptjax.Error) as caught:
+        checkpoints.restore(1, both)
+    assert {*map(id, jax.live_arrays())} <= {*map(id, before)} and caught.match("b does not match")
+
+
+@pytest.mark.one_version
 def test_a_file_that_the_system_will_not_open_is_no_damage(tmp_path):
     save(tmp_path, 1, 2)
     file = largest_file(tmp_path / "2")
@@ -130,9 +144,9 @@ def test_a_bucket_that_fails_is_no_damage(bucket, gcs_server, file):
     save(bucket, 1, 2)
     for status, kind in {503: Outage, 429: Outage, 403: gptjax.Error}.items():
         gcs_server.meddlers[bucket[5:]] = lambda _, path, status=status: f"2/{file}" in path and (status, "No.")
-        with pytest.raises(gptjax.Error, match="Cannot read") as failure:
+        with pytest.raises(gptjax.Error, match="Cannot read") as caught:
             newest(bucket)
-        assert type(failure.value) is kind
+        assert type(caught.value) is kind
     answers = iter([(503, "Not yet.")] * (1 if file == "_CHECKPOINT_METADATA" else 2))
     gcs_server.meddlers[bucket[5:]] = lambda _, path: (
         f"2/{file}" in path and "alt=media" in path and next(answers, None)
@@ -142,8 +156,6 @@ def test_a_bucket_that_fails_is_no_damage(bucket, gcs_server, file):
 
 @pytest.mark.parametrize("file", ["_CHECKPOINT_METADATA", "ocdbt.process_0/d/", "commit_success.txt"])
 def test_a_save_that_a_bucket_fails_leaves_nothing_and_can_be_repeated(bucket, gcs_server, monkeypatch, file):
-    from gcs_emulator import Handler, failure
-
     checkpoints, store = save(bucket, 1), Handler.store
     with monkeypatch.context() as patch, pytest.raises(Outage, match="Cannot save"):
         patch.setattr(Handler, "store", lambda *a: failure(503, "No.") if f"2/{file}" in a[2] else store(*a))
@@ -160,12 +172,12 @@ def test_a_save_that_does_not_fit_leaves_nothing_and_can_be_repeated(tmp_path):
     checkpoints, limits = save(tmp_path, 1), resource.getrlimit(resource.RLIMIT_FSIZE)
     resource.setrlimit(resource.RLIMIT_FSIZE, (3000, limits[1]))
     try:
-        with pytest.raises(gptjax.Error, match="Make room") as failure:
+        with pytest.raises(gptjax.Error, match="Make room") as caught:
             checkpoints.save(2, tree(2), {}, keep=1, keep_best=False)
             checkpoints.wait()
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
-    assert not isinstance(failure.value, Outage) and os.listdir(tmp_path) == ["1"]
+    assert not isinstance(caught.value, Outage) and os.listdir(tmp_path) == ["1"]
     checkpoints.save(2, tree(2), {}, keep=1, keep_best=False)
     checkpoints.verify(2, tree())
 
@@ -210,7 +222,8 @@ def test_any_name_serves(tmp_path, bucket):
     for folder in (f"{tmp_path}/gs:/x.__lock/\udcff/{''.join(NAMES)}", f"{bucket}/{''.join(NAMES)}"):
         save(folder, 1, 2, 2, keep=1).verify(2, tree())
         assert (newest(folder), sorted(path.name for path in as_path(folder).iterdir())) == (2, ["2", "2.set-aside-1"])
-    assert len(list(as_path(bucket).iterdir())) == 1
+    with claim(as_path(folder)):
+        assert len(list(as_path(bucket).iterdir())) == 1 and (as_path(folder) / ".leases/1").exists()
     with pytest.raises(gptjax.Error, match="one line of UTF-8"):
         as_path(f"{bucket}/a\nb")
 
@@ -223,6 +236,7 @@ def test_a_name_that_looks_like_a_pattern_spares_the_runs_that_it_would_match(bu
     assert str(as_path("/hf/runs") / "a") == "/hf/runs/a"
 
 
+@pytest.mark.slow
 def test_a_bucket_that_falls_silent_is_an_outage(bucket, gcs_server):
     """In a new process, since TensorStore reads its limit only once."""
     save(bucket, 1)
