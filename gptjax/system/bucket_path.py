@@ -54,6 +54,15 @@ class BucketPath(gpath.PosixGPath):
 
     _backend: Any = _Backend()
 
+    def write_bytes(self, data: Any) -> int:
+        """In one request. What a failed upload through an open file leaves behind also crashes Python 3.12.1."""
+        self._backend.fs(self).pipe_file(os.fspath(self), bytes(data))
+        return len(data)
+
+    def write_text(self, data: str, *_: Any, **__: Any) -> int:
+        self.write_bytes(data.encode())
+        return len(data)
+
     def glob(self, pattern: str) -> Iterator[Self]:
         first, _, rest = pattern.partition("/")
         with contextlib.suppress(FileNotFoundError):
