@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import math
 import os
 import socket
 import threading
@@ -12,7 +13,7 @@ import filelock
 import fsspec
 from etils import epath
 
-from gptjax.system import console
+from gptjax.system import bucket, console
 from gptjax.system.errors import Error, require
 from gptjax.system.files import is_remote
 
@@ -52,7 +53,8 @@ class Lease:
 
     def __init__(self, folder: epath.Path) -> None:
         self._folder, self._seconds = folder, float(os.environ.get("GPTJAX_LEASE_SECONDS", LEASE_SECONDS))
-        self._files, self._root = fsspec.url_to_fs(os.fspath(folder / ".leases"))
+        self._files = bucket.filesystem() if is_remote(folder) else fsspec.filesystem("file")
+        self._root = os.fspath(folder / ".leases")
         self._files.makedirs(self._root, exist_ok=True)
         earlier = self._numbers()
         self._number, self._lost = max(earlier, default=0) + 1, False
@@ -85,15 +87,16 @@ class Lease:
         first = self._files.cat_file(path)
         try:
             lease = json.loads(first)
-        except ValueError:  # Caught in the middle of a write.
-            lease = {"owner": "unknown", "expires": time.time() + self._seconds}
-        deadline = min(lease["expires"], time.time() + self._seconds)
+            owner, expires = lease["owner"], float(lease["expires"])
+        except (ValueError, LookupError, TypeError):  # Damaged, or caught in the middle of a write.
+            owner, expires = "unknown", math.inf
+        deadline = min(expires, time.time() + self._seconds)
         if deadline > time.time():
             console.note(f"Waiting up to {deadline - time.time():.0f} s to see if the last trainer is still alive.")
         while time.time() < deadline:
             time.sleep(self._seconds / 30)
             if self._files.cat_file(path) != first:
-                raise _taken(self._folder, f" ({lease['owner']})")
+                raise _taken(self._folder, f" ({owner})")
 
     def _keep_renewing(self) -> None:
         while not self._lost and not self._closed.wait(self._seconds / 5):
@@ -106,7 +109,6 @@ class Lease:
         return max(self._numbers(), default=0) > self._number
 
     def _numbers(self) -> list[int]:
-        self._files.invalidate_cache()
         names = (path.rpartition("/")[2] for path in self._files.find(self._root))
         return [int(name) for name in names if name.isdecimal()]
 
