@@ -1,11 +1,13 @@
 """How a run measured its validation loss. It stays with the model, so that evaluation can measure alike."""
 
 from dataclasses import dataclass
-from typing import Self
+from typing import Any, Self
 
-from gptjax.config.schema import Config
+from gptjax.config.schema import Config, build
 from gptjax.config.training import DTYPES
-from gptjax.system.errors import require, require_choice
+from gptjax.system.errors import Error, require, require_choice
+
+_KEY = "gptjax_validation"  # In an export's config.json.
 
 
 @dataclass(frozen=True)
@@ -30,3 +32,15 @@ class Measure:
         train, masks = config.train, config.data.document_masks
         sizes = train.eval_tokens, train.final_eval_tokens
         return cls(config.sequence_length, masks, *sizes, train.dtype, train.objective, data, workdir)
+
+
+def as_settings(measure: Measure | None) -> dict[str, Any]:
+    """What an export adds to its config.json."""
+    return {_KEY: {key: value for key, value in vars(measure).items() if key != "workdir"}} if measure else {}
+
+
+def from_settings(settings: dict[str, Any], name: str) -> Measure | None:
+    try:
+        return build(Measure, settings[_KEY] | {"workdir": None}) if _KEY in settings else None
+    except (Error, TypeError):
+        raise Error(f"{_KEY} in the config.json of {name} is not as gptjax wrote it. Delete that key.") from None

@@ -1,6 +1,5 @@
 """The object that `gptjax.load` returns."""
 
-import contextlib
 import copy
 import functools
 import importlib.util
@@ -14,14 +13,12 @@ import jax.numpy as jnp
 import numpy as np
 
 from gptjax.config import DataConfig, build
-from gptjax.config.measure import Measure
 from gptjax.inference import evaluation, function, probes, scoring
 from gptjax.inference.continuation import Continuation
 from gptjax.inference.decoding import LONGEST_BURST, Decoder
 from gptjax.inference.sampling import Sampler
 from gptjax.model import Execution, Model, Params, build_model, count_parameters
 from gptjax.storage.models import Export, export_model, open_model
-from gptjax.storage.run.workdir import Workdir, is_workdir
 from gptjax.storage.stored import StoredModel, read_from
 from gptjax.system import console
 from gptjax.system.errors import Error, require, require_choice, require_count
@@ -41,25 +38,16 @@ def load(
     """
     name = getattr(dtype, "__name__", str(dtype))  # Also of jnp.bfloat16, or of an array's dtype.
     require_choice("dtype", name, ["float32", "bfloat16"])
-    return LanguageModel(open_model(model, checkpoint).quantized(quantize), name, _measure(model))
-
-
-def _measure(model: PathLike) -> Measure | None:
-    if not is_workdir(model):
-        return None
-    run, data = Workdir(model), None
-    with contextlib.suppress(Error, KeyError, TypeError):  # The model is of use without its record.
-        data = run.read_record()["data"]["fingerprint"]
-    return Measure.of(run.read_config(), data, str(run.path))
+    return LanguageModel(open_model(model, checkpoint).quantized(quantize), name)
 
 
 class LanguageModel:
-    def __init__(self, stored: StoredModel, dtype: str = "float32", measure: Measure | None = None) -> None:
+    def __init__(self, stored: StoredModel, dtype: str = "float32") -> None:
         self.config, self.tokenizer, self.quantization = stored.config, stored.tokenizer, stored.quantization
         self.dtype, self._weight_dtype = dtype, "float32" if stored.quantization else dtype
         self.model = build_model(stored.config, Execution(dtype, platform=jax.default_backend()))
         self.params = stored.read_layers(self._weight_dtype)
-        self._start_id, self.measure = stored.start_id, measure
+        self._start_id, self.measure = stored.start_id, stored.measure
 
     def __repr__(self) -> str:
         computing = "" if self.dtype == self._weight_dtype else f", computing in {self.dtype}"
@@ -72,7 +60,7 @@ class LanguageModel:
     @property
     def window(self) -> int:
         """The tokens that it sees at once when it scores: its run's `train.sequence_length`, or else its context."""
-        return self.measure.window if self.measure else self.config.context_length
+        return min(self.measure.window if self.measure else sys.maxsize, self.config.context_length)
 
     @property
     def start_tokens(self) -> list[int]:
@@ -236,7 +224,7 @@ class LanguageModel:
     def quantize(self, quantization: str = "int8") -> "LanguageModel":
         """A new model with int8 matrices. This one stays as it is."""
         stored = self._stored('Give quantize="int8" to gptjax.load, which rounds the originals once.')
-        return LanguageModel(stored.quantized(quantization), self.dtype, self.measure)
+        return LanguageModel(stored.quantized(quantization), self.dtype)
 
     def export(self, folder: PathLike, format: str = "gptjax") -> Export:
         """Writes a new folder, for `gptjax.load` or, with `format="hf"`, for transformers."""
@@ -245,7 +233,7 @@ class LanguageModel:
     def _stored(self, otherwise: str) -> StoredModel:
         require(self._weight_dtype == "float32", f"These weights were rounded to {self.dtype} on loading. {otherwise}")
         read = functools.partial(read_from, self.params)
-        return StoredModel(self.config, self.tokenizer, read, self.quantization, self._start_id)
+        return StoredModel(self.config, self.tokenizer, read, self.quantization, self._start_id, measure=self.measure)
 
     def _encode_prompt(self, text: str) -> list[int]:
         tokens, context = self.start_tokens + self.tokenizer.encode(text), self.config.context_length

@@ -18,6 +18,7 @@ from gptjax.system.errors import require
 
 FIGURES, LOSSES = "figures", "losses"  # The Flax collections in which they leave the model.
 LOOPS_NAMES = "step loss learning_rate grad_norm any_scored val_loss val_bpb tokens_per_second mfu".split()  # noqa: SIM905
+LOOPS_NAMES += ["val_loss_by_source"]
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

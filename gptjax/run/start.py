@@ -61,7 +61,7 @@ def run(
     trainer.layouts.require_room()
     trainer.blueprint.require_tokenizer(corpus.tokenizer)
     loader = TrainLoader(corpus, context_length=settled.sequence_length, batch_size=train.batch_size, seed=settled.seed)
-    validation = Validation(trainer, corpus)
+    validation = Validation(trainer, corpus, workdir if stored else None)
     if not stored:  # A stored run may have no steps left.
         trainer.compile_ahead()
 

@@ -1,11 +1,14 @@
 """Opens any model (a work directory, an export, a Hugging Face folder or a Hub name), and exports one."""
 
+import contextlib
+import dataclasses
 import functools
 import os
 from typing import NamedTuple
 
 from safetensors import SafetensorError
 
+from gptjax.config.measure import Measure, from_settings
 from gptjax.storage.export.native import is_native, open_native, write_native
 from gptjax.storage.export.staging import whole_or_nothing
 from gptjax.storage.folders import ModelFolder
@@ -34,11 +37,15 @@ def open_model(model: PathLike, checkpoint: str | int = "latest") -> StoredModel
         folder = ModelFolder(name)
         require(checkpoint == "latest", f"{name} is not a work directory, so it has no checkpoint {checkpoint}.")
         settings = read_json(folder.fetch("config.json"))
-        return open_native(folder) if is_native(settings) else open_hf(folder, settings)
+        stored = open_native(folder) if is_native(settings) else open_hf(folder, settings)
+        return dataclasses.replace(stored, measure=from_settings(settings, name))
 
 
 def _open_run(run: Workdir, checkpoint: str | int) -> StoredModel:
-    config, tokenizer = run.read_config().model, run.read_tokenizer()
+    settings, tokenizer, data = run.read_config(), run.read_tokenizer(), None
+    with contextlib.suppress(Error, KeyError, TypeError):  # The weights need no record.
+        data = run.read_record()["data"]["fingerprint"]
+    config, measure = settings.model, Measure.of(settings, data, str(run.path))
     require(
         tokenizer.vocab_size == config.vocab_size,
         f"The tokenizer in {run.path} has {tokenizer.vocab_size} tokens, but the model has {config.vocab_size}. "
@@ -49,7 +56,7 @@ def _open_run(run: Workdir, checkpoint: str | int) -> StoredModel:
     def read(name: str, layer: int | None) -> Weight:
         return read_from(params(), name, layer)
 
-    return StoredModel(config, tokenizer, read, restore=functools.partial(run.read_params, checkpoint))
+    return StoredModel(config, tokenizer, read, restore=functools.partial(run.read_params, checkpoint), measure=measure)
 
 
 def export_model(model: StoredModel, out: PathLike, format: str = "gptjax") -> Export:

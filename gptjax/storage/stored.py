@@ -10,6 +10,7 @@ import jax
 import numpy as np
 
 from gptjax.config import ModelConfig
+from gptjax.config.measure import Measure
 from gptjax.data import Tokenizer
 from gptjax.model import Params, WeightSpec, build_model
 from gptjax.model.weights import by_name, nested
@@ -42,6 +43,7 @@ class StoredModel:
     quantization: str | None = None
     start_id: int | None = None  # A token that the model expects before every text.
     restore: Callable[[Any], Params] | None = None  # A source's own way to `read_params`, if it has one.
+    measure: Measure | None = None  # How the run that trained it validated.
 
     @property
     def parts(self) -> list[int | None]:

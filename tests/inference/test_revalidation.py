@@ -32,7 +32,8 @@ def config(run_file, tmp_path_factory):
     data = {"mixture": [folder / "a.jsonl", folder / "b.jsonl"], "weights": (3, 1), "document_masks": True}
     settings = {f"data.{key}": value for key, value in data.items()} | {"data.tokenizer": "byte"}
     settings |= {"train.sequence_length": WINDOW, "train.eval_tokens": 64, "optimizer.learning_rate": 2e-2}
-    return gptjax.load_config(run_file, settings | {"model.num_layers": 1, "model.positions": "rope"})
+    llama = {"num_layers": 1, "positions": "rope", "norm": "rmsnorm", "mlp": "swiglu"}
+    return gptjax.load_config(run_file, settings | {f"model.{key}": value for key, value in llama.items()})
 
 
 @pytest.fixture(scope="module")
@@ -84,6 +85,13 @@ def test_flags_override_the_run_and_the_output_says_so(run, corpus, capsys, monk
     nats = [by_hand(gptjax.load(run), split, 16, 5, masks=False)[0] for split in corpus.validations]
     assert json.loads(out)["loss_by_source"] == pytest.approx(nats, abs=1e-5)
     assert "not the run's own measure: it validated with a window of 8, windows that do not overlap, document" in err
+
+
+def test_an_export_keeps_its_runs_measure(run, corpus, tmp_path):
+    assert gptjax.load(gptjax.load(run).export(tmp_path / "hf", "hf").path).window == WINDOW
+    result = gptjax.load(gptjax.load(run).export(tmp_path / "ours").path).evaluate(corpus.path)
+    assert result.loss == pytest.approx(metrics(run)[-1]["val_loss"], abs=1e-5)
+    assert result.notes[0].startswith("This is the run's own measure")
 
 
 def test_rounded_weights_are_scored_and_named(run, corpus):

@@ -8,6 +8,7 @@ import numpy as np
 from safetensors.numpy import save_file
 
 from gptjax.config import ModelConfig, as_dict, build
+from gptjax.config.measure import as_settings
 from gptjax.data import load_tokenizer
 from gptjax.model import WeightSpec
 from gptjax.ops.int8 import Int8
@@ -41,6 +42,7 @@ def write_native(model: StoredModel, folder: Path) -> None:
         "start_id": model.start_id,
         "tokenizer_fingerprint": model.tokenizer.fingerprint,
         "tensor_checksums": sums,
+        **as_settings(model.measure),
     }
     write_json(folder / "config.json", sealed(settings))
 

@@ -76,6 +76,7 @@ _FIXED = {
 }
 # Settings of training, decoding, bookkeeping or other heads, which leave the logits alone.
 _HARMLESS_NAMES = (
+    "gptjax_",
     *("_", "summary_", "task_specific_params", "architectures", "model_type", "transformers", "is_llama_config"),
     *("dtype", "torch_dtype", "use_cache", "initializer_range", "pretraining_tp", "reorder_and_upcast_attn"),
     *("n_ctx", "id2label", "label2id", "max_window_layers", "layer_types", "activation_function", "hidden_act"),

@@ -9,6 +9,7 @@ import numpy as np
 from safetensors.numpy import save_file
 
 from gptjax.config import ModelConfig
+from gptjax.config.measure import as_settings
 from gptjax.data import load_tokenizer
 from gptjax.model import WeightSpec
 from gptjax.storage.folders import ModelFolder, Tensors
@@ -144,7 +145,7 @@ def write_hf(model: StoredModel, folder: Path) -> None:
     """Holds one shard of the weights at a time."""
     require(not model.quantization, "transformers cannot load these int8 weights. Use --format=gptjax for int8.")
     settings = to_hf(model.config, model.start_id, model.tokenizer.eos_id)
-    write_json(folder / "config.json", settings)
+    write_json(folder / "config.json", settings | as_settings(model.measure))
     write_hf_tokenizer(model.tokenizer, folder, model.config.context_length, model.start_id)
 
     theirs = from_hf(settings, "The export")
