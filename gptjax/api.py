@@ -57,7 +57,8 @@ def train(config: Any, workdir: PathLike, *, profile: bool = False, on_log: OnLo
     """Trains in `workdir`, or resumes if it holds this run. `profile` traces a few steps for TensorBoard.
 
     `on_log` is called with each line of metrics.jsonl once it is written, on the first host, while training waits.
-    After SIGTERM or Ctrl-C it saves and raises `Interrupted`; when the loss is not finite, `Diverged`.
+    After a signal such as SIGTERM or Ctrl-C it saves and raises `Interrupted`. Any other exception, also one from
+    `on_log`, is raised once the step is saved. A loss that is not finite raises `Diverged`, and is not saved.
     """
     from gptjax.run.start import run
     from gptjax.storage.run.workdir import Workdir

@@ -125,6 +125,7 @@ STORED = {
     "a checkpoint's other files": "{workdir}/checkpoints/{step}/*",
     "run.json": "{workdir}/run.json",
     "config.json": "{workdir}/config.json",
+    "originals.json": "{workdir}/originals.json",
     "the run's tokenizer": "{workdir}/tokenizer/*",
     "metrics.jsonl": "{workdir}/metrics.jsonl",
     "TensorBoard's events": "{workdir}/tensorboard/*",

@@ -10,8 +10,7 @@ from typing import Any
 from etils import epath
 
 from gptjax.config import Config, flatten
-from gptjax.data import load_tokenizer
-from gptjax.storage.run.workdir import FORMAT_VERSION, is_workdir
+from gptjax.storage.run.workdir import FORMAT_VERSION, Workdir, is_workdir
 from gptjax.system import console
 from gptjax.system.errors import Error, require
 from gptjax.system.files import PathLike, as_path, read_json
@@ -99,9 +98,8 @@ def read_run(path: epath.Path) -> Run:
 def _read_run(path: epath.Path) -> Run:
     entry = read_entry(path)
     if is_workdir(path):
-        record = read_json(path / "run.json", FORMAT_VERSION)
-        settings = flatten(read_json(path / "config.json", FORMAT_VERSION))
-        del settings["format_version"]
+        workdir = Workdir(path)
+        record, settings = workdir.read_record(), flatten(workdir.read_settings())
     else:  # Its sweep has not come to it, or it failed before its first step.
         record, settings = {"data": entry["data"], "starts": []}, entry["settings"]
     # An earlier release stored no value for the keys that came later, and trained as their defaults do.
@@ -156,7 +154,7 @@ def _is_lossy(path: epath.Path, fingerprint: str | None, settings: dict[str, Any
     """From the run's own tokenizer, or from the same one in another run. Without either, by its settings."""
     if fingerprint and fingerprint not in _lossless and (path / "tokenizer").exists():
         with contextlib.suppress(Error):
-            _lossless[fingerprint] = load_tokenizer(path / "tokenizer").lossless
+            _lossless[fingerprint] = Workdir(path).read_tokenizer().lossless
     return not _lossless.get(fingerprint or "", settings["data.tokenizer"] != "word")
 
 

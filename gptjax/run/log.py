@@ -26,7 +26,7 @@ class Log(Task):
         steps: range,
         check_claim: Callable[[], None],
         on_log: OnLog | None,
-        copy: bytes | None = None,
+        copy: str | None = None,
     ) -> None:
         """`copy` is the log as the checkpoint has it."""
         self._trainer, self._workdir, self._start = trainer, workdir, steps[0] - 1
@@ -41,15 +41,15 @@ class Log(Task):
                 self._files = stack.enter_context(MetricsLog(self._workdir, self._start, content, self._check_claim))
             yield
 
-    @property
-    def content(self) -> bytes:
-        return bytes(self._files.content) if hosts.is_first() else b""
+    def copy(self) -> str:
+        """For a checkpoint's notes, which only the first host writes."""
+        return self._files.copy() if hosts.is_first() else ""
 
     def due(self, number: int) -> bool:
         return number == 1 or falls_on(number, self._trainer.config.train.log_every)
 
     def after(self, step: Step) -> None:
-        step.logged = True  # From here on the line is in `content`, whatever becomes of the file.
+        step.logged = True  # From here on the line is in the copy, whatever becomes of the file.
         if hosts.is_first() and (step.measured or self.due(step.number)):
             figures = step.metrics | step.measured | self._speed(step.pace.since_last_asked())
             line = {"step": step.number} | {name: _finite_or_none(value) for name, value in figures.items()}

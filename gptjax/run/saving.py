@@ -23,7 +23,8 @@ RETRY_SECONDS = 5
 class Saving(Task):
     """A lone host tries a failed save again. One of several cannot, since the others are still inside that save."""
 
-    def __init__(self, config: Config, workdir: Workdir, log: Log, check_claim: Callable[[], None]) -> None:
+    def __init__(self, config: Config, workdir: Workdir, start: int, log: Log, check_claim: Callable[[], None]) -> None:
+        self._stored = start  # The last step whose arrays are known to be saved.
         self._train, self._workdir, self._log, self._check_claim = config.train, workdir, log, check_claim
         self._checkpoints, self._alone = workdir.checkpoints, jax.process_count() == 1
         self._failed: Error | None = None
@@ -83,10 +84,15 @@ class Saving(Task):
         hosts.on_first(reaching(self._workdir.path)(self._check_claim))
         notes = {name: step.measured.get(name) for name in ("val_loss", "val_bpb")}
         notes |= {"loss": step.metrics["loss"], "score": step.score, "unlogged": None if step.logged else step.metrics}
-        notes["log"] = self._log.content.decode()
-        checkpoints.save(step.number, step.state.stored, notes, train.keep_checkpoints, train.keep_best)
+        notes["log"] = self._log.copy()
+        if step.number == self._stored:
+            checkpoints.amend(step.number, notes)
+        else:
+            checkpoints.save(step.number, step.state.stored, notes, train.keep_checkpoints, train.keep_best)
         if to_the_end:
             checkpoints.wait()
+            self._stored = step.number
+            checkpoints.verify(step.number, step.state.stored)
 
     def _collect(self, block: bool) -> None:
         try:

@@ -113,7 +113,7 @@ def _cached(repository: str, name: str) -> str | None:
 
 def _of_run(run: Workdir) -> str:
     """A checkpoint's losses, to their last bit, stand for its weights."""
-    settings, notes = read_json(run.path / "config.json"), run.checkpoints.notes(run.checkpoints.steps()[-1])
+    settings, notes = run.read_settings(), run.checkpoints.notes(run.checkpoints.steps()[-1])
     return digest(
         [settings[key] for key in ("seed", "model", "optimizer")], [notes[key] for key in ("step", "loss", "val_loss")]
     )

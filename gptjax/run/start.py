@@ -70,7 +70,7 @@ def run(
         if saved:
             start, state = workdir.checkpoints.restore_newest(trainer.abstract_state.stored, saved, set_aside=True)
         notes = workdir.checkpoints.notes(start) if start else {}
-        taken, copy = notes.get("unlogged"), notes["log"].encode() if "log" in notes else None
+        taken, copy = notes.get("unlogged"), notes.get("log")
         steps = range(start + (not taken), min(train.stop_after or train.steps, train.steps) + 1)
         if not steps:
             if copy is not None and hosts.is_first():
@@ -91,7 +91,7 @@ def run(
             *([Profiling(workdir, steps)] if profile else []),
             validation,  # Tasks that measure come before the log.
             log,
-            Saving(settled, workdir, log, check_claim),
+            Saving(settled, workdir, start, log, check_claim),
             Progress(steps, train.steps),
         ]
         try:
@@ -163,6 +163,7 @@ def _taken_over(
             if workdir.holds_run():  # Another trainer may have come and gone while the data was prepared.
                 resume.require_same_settings(asked, workdir.read_config(), workdir)
                 resume.require_same_data(settled, corpus, workdir)
+                workdir.mend()
             workdir.checkpoints.clear_unfinished()
             return workdir.checkpoints.steps()
 

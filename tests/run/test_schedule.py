@@ -9,6 +9,7 @@ import pytest
 from runs import metrics
 
 from gptjax.config import Config, OptimizerConfig, TrainConfig, resolve
+from gptjax.data.tokenizers.kinds import ByteTokenizer
 from gptjax.run.schedule import Schedule, raises_of
 from gptjax.storage.run.workdir import Workdir
 
@@ -56,7 +57,8 @@ def test_a_raise_that_leaves_no_gap_leaves_the_schedule_alone():
 )
 def test_a_raise_is_recorded_just_if_an_unbroken_run_would_differ(tmp_path, changes, step, short, recorded):
     config, workdir = Config(optimizer=replace(LINEAR, **changes), train=TrainConfig(steps=14)), Workdir(tmp_path)
-    workdir.write(resolve(config), None, {"raised": [{"step": 2, "from": 14, "to": 50}]})  # As a kill may leave it.
+    stray = {"raised": [{"step": 2, "from": 14, "to": 50}]}  # As a kill may leave it.
+    workdir.write(resolve(config), ByteTokenizer(), stray)
     found = raises_of(replace(config, train=TrainConfig(steps=104)), workdir, step, short)
     assert found == [{"step": step, "from": 14, "to": 104}] * recorded
 

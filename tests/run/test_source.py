@@ -80,6 +80,7 @@ def test_a_run_from_before_fingerprints_resumes_with_the_flags_that_it_passed_ov
         gptjax.sweep(config, "sweep", {"seed": [1]}, dry_run=True)
     record = json.loads(Path("sweep/run/run.json").read_text())
     del record["init_from"]
+    Path("sweep/run/originals.json").unlink()
     Path("sweep/run/run.json").write_text(json.dumps(record))
     nudge("model")
     assert train("sweep/run", **TUNING, model__d_model=64).status == "finished"

@@ -106,7 +106,22 @@ def test_a_validation_that_fails_is_made_up_for_even_at_the_last_step(train, unb
     result = train(tmp_path)
     assert (result.status, result.val_loss) == ("finished", metrics(unbroken)[-1]["val_loss"])
     assert Workdir(tmp_path).checkpoints.best() == Workdir(unbroken).checkpoints.best() == 20
+    assert not list(tmp_path.rglob("*set-aside*"))
     assert_same_run(tmp_path, unbroken)
+
+
+def test_a_last_checkpoint_that_does_not_read_back_is_not_called_saved(run_file, tmp_path, monkeypatch, capsys):
+    prune = Checkpoints._prune
+
+    def spoil(checkpoints, step, *rest):
+        prune(checkpoints, step, *rest)
+        largest = max((tmp_path / "checkpoints" / str(step)).rglob("d/*"), key=lambda path: path.stat().st_size)
+        largest.write_bytes(bytes(largest.stat().st_size))
+
+    monkeypatch.setattr(Checkpoints, "_prune", spoil)
+    assert main([f"--config={run_file}", f"--workdir={tmp_path}", "--config.train.stop_after=3"]) == 2
+    said = capsys.readouterr()
+    assert ("does not read back" in said.err, "Saved" in said.err + said.out, saved(tmp_path)) == (True, False, [])
 
 
 def test_a_save_that_meets_an_outage_is_tried_until_it_passes_or_patience_ends(

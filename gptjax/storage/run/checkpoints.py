@@ -90,6 +90,20 @@ class Checkpoints:
             self._pending = pool.submit(finish, scope.pop_all())
             pool.shutdown(wait=False)
 
+    def amend(self, step: int, notes: dict[str, Any]) -> None:
+        """Replaces the notes of a whole checkpoint, in one write. Every host calls it."""
+        path, notes = self._path(step) / NOTES, {**notes, "step": step}
+
+        def rewrite() -> None:
+            try:
+                content = json.loads(path.read_bytes()) | {"custom_metadata": checksums.sealed(notes)}
+                files.write_atomic(path, json.dumps(content).encode())
+            except Exception as error:
+                raise self._unsaved(error) from error
+
+        hosts.on_first(rewrite)
+        self._notes[step] = notes
+
     @property
     def saving(self) -> bool:
         """From a call to `save` until `wait` has seen it end."""
@@ -224,6 +238,7 @@ class Checkpoints:
             for step, names in self._contents().items():
                 if step < newest and step not in kept and _DAMAGED not in names:
                     orbax_internals.remove(self._path(step))
+                    self._notes.pop(step, None)
         except Exception as error:
             console.warn(f"the older checkpoints in {self.folder} stay for now: {orbax_internals.first_line(error)}")
 

@@ -166,6 +166,7 @@ def test_users_names_and_model_output_stay_text(tmp_path, monkeypatch):
 
 def test_one_real_run_with_its_samples(unbroken, tmp_path, capsys):
     run = shutil.copytree(unbroken, tmp_path / "run")
+    (run / "originals.json").unlink()
     config = json.loads((run / "config.json").read_text())
     config["train"].update(sample_tokens=30, sample_prompts=["the "])
     (run / "config.json").write_text(json.dumps(config))
@@ -209,8 +210,10 @@ def no_plots(monkeypatch):
 def test_a_lossy_tokenizers_stored_bits_a_byte_win_nothing(tmp_path):
     write_run(tmp_path, 3.0, {"data.tokenizer": "char"})
     write_run(tmp_path, 2.0, data={"fingerprint": "e", "tokenizer": "u"})
-    lossy = write_run(tmp_path, 0.9, {"data.tokenizer": "mine"}, data={"fingerprint": "d", "tokenizer": "words"})
-    WordTokenizer(["a"], unk=True, eos=False).save(lossy / "tokenizer")
+    words = WordTokenizer(["a"], unk=True, eos=False)
+    data = {"fingerprint": "d", "tokenizer": words.fingerprint}
+    lossy = write_run(tmp_path, 0.9, {"data.tokenizer": "mine"}, data=data)
+    words.save(lossy / "tokenizer")
     report = gptjax.report(tmp_path, {"data.tokenizer": "char"})
     found = [(group["val_bpb_mean"], group["difference"]) for group in report.groups]
     assert found == [(1.0, -0.5), (1.5, None), (None, None)]
