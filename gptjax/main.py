@@ -5,6 +5,7 @@ import importlib
 import os
 import sys
 import traceback
+import warnings
 from collections.abc import Sequence
 from typing import NoReturn
 
@@ -87,7 +88,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except BrokenPipeError:  # The reader, such as `head`, has seen enough.
         return 141
     except (Error, OSError) as error:
-        console.say(" ".join(["Error:", _message(error), *getattr(error, "__notes__", ())]))
+        console.say("\n".join([f"Error: {_message(error)}", *getattr(error, "__notes__", ())]))
         return exit_status(error)
     except KeyboardInterrupt:
         return 130
@@ -116,6 +117,7 @@ def _to_nowhere(descriptor: int) -> None:
 def run() -> NoReturn:
     """The program's entry point."""
     sys.unraisablehook = _report_unraisable
+    warnings.filterwarnings("ignore", "coroutine .* was never awaited", RuntimeWarning)  # Those that had not begun.
     if "--json" in sys.argv and not sys.stdout:
         console.say("Error: --json prints on stdout, which is closed. Send it to a file, or to /dev/null.")
         sys.exit(Error.status)

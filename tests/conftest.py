@@ -3,6 +3,7 @@
 import gc
 import os
 import shutil
+import signal
 import tempfile
 from importlib import metadata
 from pathlib import Path
@@ -50,6 +51,10 @@ def pytest_configure(config):
         config.add_cleanup(lambda: shutil.rmtree(cache, ignore_errors=True))
         if config.getoption("--compile-fast"):
             compile_fast()
+    # Tests send these, which nohup or a shell's & has every process ignore.
+    for number in (signal.SIGHUP, signal.SIGINT, signal.SIGQUIT):
+        if signal.getsignal(number) == signal.SIG_IGN:
+            signal.signal(number, signal.default_int_handler if number == signal.SIGINT else signal.SIG_DFL)
     # Many tests compile the same small model. Their processes, and those that they start, share every program.
     os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0"
     gptjax.configure(allocator=False)

@@ -7,11 +7,13 @@ import multiprocessing
 import multiprocessing.reduction
 import os
 import re
+import signal
 import socket
 import sys
 import time
 
 import gptjax.main
+from gptjax.run.outcome import ENDING_SIGNALS
 
 SETTINGS = {
     **{"model.num_layers": 1, "model.d_model": 32, "model.context_length": 16, "model.dropout": 0.1},
@@ -30,6 +32,8 @@ PROCESSES.set_forkserver_preload(["gptjax.run.start", "gptjax.inference", "orbax
 def _command(arguments, log, output, env):
     descriptor = output.detach() if output else os.open(log, os.O_WRONLY | os.O_APPEND)
     os.dup2(descriptor, 1), os.dup2(descriptor, 2), os.close(descriptor)
+    for number in ENDING_SIGNALS:  # The soak itself may run under nohup.
+        signal.signal(number, signal.default_int_handler if number == signal.SIGINT else signal.SIG_DFL)
     os.environ.update(env)
     os.environ.pop("JAX_COMPILATION_CACHE_DIR", None)  # So that programs lie in the cache that faults reach.
     sys.argv[1:] = arguments

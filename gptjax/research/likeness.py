@@ -1,5 +1,6 @@
 """Whether the figures of some runs can be held against one another, and what to say where they cannot."""
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -31,20 +32,27 @@ def caveats(runs: Sequence[Run]) -> list[str]:
     def masks(run: Run) -> bool:
         return run.settings["data.document_masks"]
 
+    def cap(run: Run) -> int:
+        return min(run.settings["train.final_eval_tokens"], run.data.get("val_tokens", math.inf))
+
+    one_corpus = not differ(lambda run: run.data["fingerprint"])
+    capped = differ(cap) and differ(lambda run: run.settings["train.final_eval_tokens"])
     mixtures = {repr(_source_weights(run)) for run in runs if any("val_loss" in line for line in run.metrics)}
     lossy = [] if one_tokenizer else [run.path.name for run in runs if run.lossy]
     problems = {
         "the runs' tokenizers differ, so they are compared in bits per byte only.": not one_tokenizer,
         f"a tokenizer that loses text gives no bits per byte, so these are not compared: {_listed(lossy)}.": lossy,
         "the runs are validated on different text, so their losses do not compare. Give them one data.val_source.": (
-            differ(held_out)
+            differ(held_out) and not (capped and one_corpus)
         ),
+        "the runs are validated on different amounts of text, so their losses do not compare. "
+        "Give them one train.final_eval_tokens.": capped,
         "the runs weight their mixtures' validation differently, so their losses do not compare. "
         "Give them one data.val_source.": len(mixtures) > 1,
         "the runs are validated in different windows (train.sequence_length), and a longer one alone lowers a loss. "
         "To compare the models, give gptjax eval one --window.": differ(lambda r: r.settings["train.sequence_length"]),
         "only some runs are validated with data.document_masks, which alone changes a loss. To compare the models, "
-        "give gptjax eval --document_masks.": differ(masks) and differ(lambda run: run.data["fingerprint"]),
+        "give gptjax eval --document_masks.": differ(masks) and not one_corpus,
         "the runs' objectives differ, so their losses may not compare.": (
             differ(lambda run: run.settings.get("train.objective"))
         ),

@@ -85,4 +85,4 @@ def brief(
     if step:
         note(f"Resuming from step {step:,}.")
     elif stored:
-        note("The run ended before its first checkpoint, so it starts again.")
+        note("The run has no checkpoint, so it starts again from step 1.")

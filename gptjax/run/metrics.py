@@ -11,7 +11,7 @@ from gptjax.run.charts import Charts
 from gptjax.storage.run.workdir import Workdir
 from gptjax.system import console
 from gptjax.system.background import Background
-from gptjax.system.files import is_remote, write_atomic
+from gptjax.system.files import is_remote, naming, write_atomic
 
 SET_ASIDE = "metrics-set-aside.jsonl"
 UPLOAD_SECONDS = 5.0  # A bucket takes about one write a second to an object.
@@ -64,8 +64,8 @@ class MetricsLog:
         self._charts.add(metrics)
         if not self._uploads:
             self._check_claim()
-            with self._workdir.metrics_path.open("ab") as file:
-                file.write(line)
+            with naming(self._workdir.metrics_path), self._workdir.metrics_path.open("ab") as file:
+                file.write(line if file.tell() else self._content)  # It may have been deleted.
         elif not self._round_queued:
             self._round_queued = True
             self._uploads.submit(self._upload_and_rest)

@@ -3,6 +3,7 @@
 import contextlib
 
 from gptjax.run.task import Step, Task
+from gptjax.run.validation import BY_SOURCE
 from gptjax.system import console
 
 
@@ -21,6 +22,8 @@ class Progress(Task):
         if validated := "val_loss" in step.measured:
             bits = step.measured.get("val_bpb")
             parts.append(f"val {step.measured['val_loss']:.3f}" + ("" if bits is None else f" ({bits:.3f} bits/byte)"))
+            if by_source := step.measured.get(BY_SOURCE):
+                parts.append("by source " + " ".join("-" if each is None else f"{each:.3f}" for each in by_source))
         if pace.known:
             parts.append(f"{console.quantity(pace.tokens_per_second)} tokens/s")
         if pace.known and left:

@@ -53,6 +53,8 @@ def require_same_data(config: Config, corpus: Corpus, workdir: Workdir) -> None:
         new, old = flatten(config), flatten(workdir.read_config())
         differences = _differences([key for key in new if key.startswith("data.")], old, new)
         sizes = f"{record['train_tokens']:,} training tokens there, {corpus.train_tokens:,} here"
+        if record["train_tokens"] == corpus.train_tokens:
+            sizes = f"though both have {corpus.train_tokens:,} training tokens"
         raise _another_run(workdir, [f"its data differs ({sizes})", *differences])
 
 
@@ -88,7 +90,8 @@ def _differences(keys: list[str], old: dict[str, Any], new: dict[str, Any]) -> l
 
 def _another_run(workdir: Workdir, differences: list[str]) -> Error:
     more = f"; and {len(differences) - 6} more" if len(differences) > 6 else ""
+    weights = f" To start from its weights, add --config.train.init_from={workdir.path} as well."
     return Error(
         f"{workdir.path} holds another run: {'; '.join(differences[:6])}{more}. To start afresh, give a new "
-        f"--workdir. To start from its weights, add --config.train.init_from={workdir.path} as well."
+        f"--workdir.{weights if workdir.checkpoints.steps() else ''}"
     )

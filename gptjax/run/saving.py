@@ -81,7 +81,7 @@ class Saving(Task):
 
     def _save(self, step: Step, to_the_end: bool) -> None:
         train, checkpoints = self._train, self._checkpoints
-        hosts.on_first(reaching(self._workdir.path)(self._check_claim))
+        hosts.on_first(self._require_own_folder)
         notes = {name: step.measured.get(name) for name in ("val_loss", "val_bpb")}
         notes |= {"loss": step.metrics["loss"], "score": step.score, "unlogged": None if step.logged else step.metrics}
         notes["log"] = self._log.copy()
@@ -93,6 +93,11 @@ class Saving(Task):
             checkpoints.wait()
             self._stored = step.number
             checkpoints.verify(step.number, step.state.stored)
+
+    def _require_own_folder(self) -> None:
+        with reaching(self._workdir.path):
+            self._check_claim()
+            self._workdir.put_back()
 
     def _collect(self, block: bool) -> None:
         try:

@@ -82,13 +82,15 @@ class Tensors:
 
     def expect(self, shapes: dict[str, tuple[int, ...]], harmless: Iterable[str] = ()) -> None:
         """Refuses a missing, misshapen or unforeseen tensor."""
-        model, fix = self._folder.name, "The weights and config.json may come from different models."
+        model, fix = self._folder.name, "The weights may be damaged, or come from another model than config.json."
+        if len(files := {path.name for path, _, _ in self._headers.values()}) == 1:
+            model = f"{files.pop()} in {model}"
         for name, shape in shapes.items():
             require(name in self._headers, f"{model} lacks the tensor {name}. {fix} Get the model again.")
             found = self._headers[name][1]
             require(found == shape, f"{name} in {model} has shape {found}, where config.json implies {shape}. {fix}")
         if extra := sorted(self.names - set(shapes) - set(harmless)):
-            raise Error(f"{model} has the tensor {extra[0]}, which its config.json has no use for. {fix}")
+            raise Error(f"{model} has the tensor {extra[0]}, which config.json has no use for. {fix}")
 
     def read(self, name: str, int8: bool = False) -> np.ndarray:
         """As float32, or with `int8` as that."""

@@ -17,7 +17,7 @@ from gptjax.storage.run.workdir import Workdir, is_workdir
 from gptjax.storage.stored import StoredModel, Weight, read_from
 from gptjax.system.bucket import reaching
 from gptjax.system.errors import Error, require, require_choice
-from gptjax.system.files import PathLike, as_path, read_json
+from gptjax.system.files import PathLike, as_path, naming, read_json
 
 WRITERS = {"gptjax": write_native, "hf": write_hf}
 
@@ -62,7 +62,7 @@ def _open_run(run: Workdir, checkpoint: str | int) -> StoredModel:
 def export_model(model: StoredModel, out: PathLike, format: str = "gptjax") -> Export:
     """Writes a new folder, or fills an empty one."""
     require_choice("format", format, WRITERS)
-    with reaching(out), whole_or_nothing(out) as folder:
+    with reaching(out), naming(out), whole_or_nothing(out) as folder:
         try:
             WRITERS[format](model, folder)
         except SafetensorError as error:

@@ -19,5 +19,9 @@ def sealed(content: dict[str, Any]) -> dict[str, Any]:
 
 
 def is_broken(content: dict[str, Any]) -> bool:
-    """What has no checksum passes. Where a flipped bit has renamed that key, all the others are sound."""
-    return content.get("checksum") not in (None, sealed(content)["checksum"])
+    """What has no checksum passes, unless a flipped bit has only renamed that key."""
+    if "checksum" in content:
+        return content["checksum"] != sealed(content)["checksum"]
+    return any(
+        value == sealed({k: v for k, v in content.items() if k != key})["checksum"] for key, value in content.items()
+    )

@@ -1,10 +1,12 @@
 """Paths on a disk or a bucket, whole-or-nothing writes, and versioned JSON files."""
 
+import contextlib
 import itertools
 import json
 import os
 import re
 import uuid
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -54,6 +56,17 @@ def set_aside(path: epath.Path, reason: str) -> None:
     console.warn(f"{path} {reason}. It is now {name}; delete that if you have no use for it.")
 
 
+@contextlib.contextmanager
+def naming(path: PathLike) -> Iterator[None]:
+    """The system names no file when a write fails, so its error would not say which disk is full."""
+    try:
+        yield
+    except OSError as error:
+        if error.errno and not error.filename:
+            error.filename = os.fspath(path)
+        raise
+
+
 def write_atomic(path: PathLike, content: bytes) -> None:
     """After a crash the file holds either its old or its new content."""
     target = as_path(path)
@@ -63,7 +76,7 @@ def write_atomic(path: PathLike, content: bytes) -> None:
     target.parent.mkdir(parents=True, exist_ok=True)
     partial = Path(target.parent, f".{target.name}.{uuid.uuid4().hex[:8]}.partial")
     try:
-        with partial.open("wb") as file:
+        with naming(target), partial.open("wb") as file:
             file.write(content)
             file.flush()
             os.fsync(file.fileno())

@@ -13,7 +13,7 @@ import types
 import jax
 import numpy as np
 import pytest
-from runs import STEPS, finish, metrics, spawn
+from runs import STEPS, finish, metrics, snapshot, spawn
 
 import gptjax
 from gptjax.data import TrainLoader
@@ -21,7 +21,9 @@ from gptjax.main import main
 from gptjax.run import metrics as metrics_log
 from gptjax.run import saving, tracking
 from gptjax.storage.run.checkpoints import Checkpoints
+from gptjax.storage.run.claim import claim
 from gptjax.storage.run.workdir import Workdir
+from gptjax.system.files import as_path
 
 pytestmark = pytest.mark.one_version
 
@@ -122,6 +124,31 @@ def test_a_last_checkpoint_that_does_not_read_back_is_not_called_saved(run_file,
     assert main([f"--config={run_file}", f"--workdir={tmp_path}", "--config.train.stop_after=3"]) == 2
     said = capsys.readouterr()
     assert ("does not read back" in said.err, "Saved" in said.err + said.out, saved(tmp_path)) == (True, False, [])
+
+
+def test_a_run_whose_folder_is_moved_away_rebuilds_it_and_holds_it(run_file, unbroken, tmp_path, capsys):
+    def meddle(line):
+        if line["step"] == 12:
+            (tmp_path / "run").rename(tmp_path / "moved")
+        if line["step"] == 13:
+            with pytest.raises(gptjax.Error, match="Another trainer"), claim(as_path(tmp_path / "run")):
+                pass
+
+    gptjax.train(gptjax.load_config(run_file), tmp_path / "run", on_log=meddle)
+    assert capsys.readouterr().err.count("are written again") == 1
+    assert_same_run(tmp_path / "run", unbroken)
+    assert gptjax.load(tmp_path / "run").tokenizer.fingerprint == gptjax.load(unbroken).tokenizer.fingerprint
+
+
+def test_a_run_saves_nothing_into_another_that_has_taken_its_place(run_file, unbroken, tmp_path):
+    def replace():
+        (tmp_path / "run").rename(tmp_path / "moved")
+        shutil.copytree(unbroken, tmp_path / "run")
+
+    before = snapshot(unbroken / "checkpoints").values()
+    with pytest.raises(gptjax.Error, match="Another run has replaced"):
+        gptjax.train(gptjax.load_config(run_file, {"seed": 1}), tmp_path / "run", on_log=at_step(10, replace))
+    assert sorted(snapshot(tmp_path / "run/checkpoints").values()) == sorted(before)
 
 
 def test_a_save_that_meets_an_outage_is_tried_until_it_passes_or_patience_ends(

@@ -14,6 +14,7 @@ import numpy as np
 
 from gptjax.data.tokenizers import gpt2_encoding
 from gptjax.data.tokenizers.cutting import cut
+from gptjax.system.checksums import sealed
 from gptjax.system.errors import Error, require
 from gptjax.system.files import PathLike, as_path, write_atomic, write_json
 
@@ -119,7 +120,7 @@ class Tokenizer:
         for name, content in files.items():
             write_atomic(as_path(folder) / name, content)
         description = {"kind": self.kind, "vocab_size": self.vocab_size, "eos_id": self.eos_id, **description}
-        write_json(as_path(folder) / DESCRIPTION, description, FORMAT_VERSION)
+        write_json(as_path(folder) / DESCRIPTION, sealed({"format_version": FORMAT_VERSION, **description}))
 
     def _encode(self, texts: list[str]) -> list[np.ndarray]:
         raise NotImplementedError

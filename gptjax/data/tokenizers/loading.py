@@ -16,6 +16,7 @@ from gptjax.data.tokenizers.kinds import (
     WordTokenizer,
 )
 from gptjax.system.bucket import reaching
+from gptjax.system.checksums import is_broken
 from gptjax.system.errors import Error, require
 from gptjax.system.files import PathLike, as_path, read_json
 
@@ -67,6 +68,8 @@ def _load_folder(folder: epath.Path) -> Tokenizer:
 
 def _load_saved(folder: epath.Path) -> Tokenizer:
     saved = read_json(folder / DESCRIPTION, FORMAT_VERSION)
+    fix = 'Restore it from a copy. If you changed it on purpose, delete its key "checksum".'
+    require(not is_broken(saved), f"{folder / DESCRIPTION} does not match its checksum. {fix}")
     kind, eos = saved["kind"], saved["eos_id"] is not None
     if kind == "byte":
         return ByteTokenizer()

@@ -15,7 +15,7 @@ from etils import epath
 from gptjax.storage.run import arrays
 from gptjax.storage.run.failures import Damaged, Pruned, explained, on_every_host, reading, reading_checkpoint
 from gptjax.system import checksums, console, files, hosts, orbax_internals
-from gptjax.system.errors import Error
+from gptjax.system.errors import Error, require
 from gptjax.system.files import names_in
 from gptjax.system.orbax_internals import COMMITTED, NOTES, TEMPORARY
 
@@ -186,6 +186,8 @@ class Checkpoints:
         with contextlib.suppress(ValueError, LookupError, TypeError):
             notes = json.loads(text)["custom_metadata"]
             if "step" in notes and not checksums.is_broken(notes):
+                fix = f"Rename it to {notes['step']}, or move it out of {self.folder}."
+                require(notes["step"] == step, f"{self._path(step)} holds step {notes['step']}. {fix}")
                 return {key: value for key, value in notes.items() if key != "checksum"}
         raise Damaged(f"the notes in {self._path(step) / NOTES} are not as they were written")
 

@@ -28,24 +28,42 @@ class Taken(Error):
 def claim(folder: epath.Path) -> Iterator[Callable[[], None]]:
     """Holds the folder. Yields a check, to call before writing, that raises if the claim was lost."""
     folder.mkdir(parents=True, exist_ok=True)
+    holder: Lock | Lease | None = None
     if not is_remote(folder):
-        # The kernel drops this lock when its process dies. A lock by a file's existence would stay.
-        lock = filelock.FileLock(os.fspath(folder / ".lock"), thread_local=False, fallback_to_soft=False)
         try:
-            lock.acquire(blocking=False)
-        except filelock.Timeout:
-            raise _taken(folder, "") from None
+            holder = Lock(folder)
         except (NotImplementedError, OSError) as error:
             if isinstance(error, PermissionError):
                 raise  # Anything else is a cluster's file system without locks, where a lease serves.
-        else:
-            try:
-                yield lambda: None
-            finally:
-                lock.release()
-            return
-    with contextlib.closing(Lease(folder)) as lease:
-        yield lease.check
+    with contextlib.closing(holder or Lease(folder)) as held:
+        yield held.check
+
+
+class Lock:
+    """The kernel drops it when its process dies. A lock by a file's existence would stay."""
+
+    def __init__(self, folder: epath.Path) -> None:
+        self._folder, self._path = folder, os.fspath(folder / ".lock")
+        self._locks = contextlib.ExitStack()
+        self._acquire()
+
+    def check(self) -> None:
+        """A lock that was moved or deleted, alone or with its folder, keeps nobody out. It is taken again."""
+        with contextlib.suppress(FileNotFoundError):
+            if os.path.samestat(os.stat(self._path), self._held):
+                return
+        self._acquire()
+
+    def close(self) -> None:
+        self._locks.close()
+
+    def _acquire(self) -> None:
+        lock = filelock.FileLock(self._path, thread_local=False, fallback_to_soft=False)
+        try:
+            self._locks.enter_context(lock.acquire(blocking=False))
+        except filelock.Timeout:
+            raise _taken(self._folder, "") from None
+        self._held = os.stat(self._path)
 
 
 class Lease:

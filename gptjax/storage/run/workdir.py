@@ -16,7 +16,7 @@ from gptjax.storage.run import originals
 from gptjax.storage.run.checkpoints import Checkpoints
 from gptjax.storage.run.failures import Pruned
 from gptjax.storage.stored import on_one_device
-from gptjax.system import hosts
+from gptjax.system import console, hosts
 from gptjax.system.errors import Error, Outage, require
 from gptjax.system.files import PathLike, as_path, json_bytes, names_in, parse_json, read_json
 
@@ -36,6 +36,7 @@ class Workdir:
         self.metrics_path = self.path / "metrics.jsonl"
         self.checkpoints = Checkpoints(self.path / "checkpoints")
         self._originals = originals.Originals(self.path)
+        self._written: dict[str, bytes] = {}
 
     def holds_run(self) -> bool:
         """Whether a run has logged or saved anything here. Refuses a folder whose files a run would replace."""
@@ -55,11 +56,23 @@ class Workdir:
         with tempfile.TemporaryDirectory(prefix="gptjax-") as folder:
             (tokenizer or self.read_tokenizer()).save(folder)
             files |= {f"tokenizer/{path.name}": path.read_bytes() for path in Path(folder).iterdir()}
-        self._originals.write(files | {"config.json": json_bytes(as_dict(config), FORMAT_VERSION)})
+        self._written = files | {"config.json": json_bytes(as_dict(config), FORMAT_VERSION)}
+        self._originals.write(self._written)
+
+    def put_back(self) -> None:
+        """Writes again what `write` wrote, if that is gone. No checkpoint opens without it."""
+        if not (found := self._originals.read()):
+            console.warn(f"the run's files in {self.path} were moved, deleted or damaged, so they are written again.")
+            self._originals.write(self._written)
+        elif found != self._written:
+            raise Error(f"Another run has replaced this one in {self.path}. Give each run a --workdir of its own.")
 
     def mend(self) -> None:
         """Puts back each small file that has changed. Only the run's trainer may call this."""
-        self._originals.write(self._originals.read())
+        files = self._originals.read()
+        for name, file in files.items():
+            self._originals.differs(name, file)
+        self._originals.write(files)
 
     def read_config(self) -> Config:
         return build(Config, self.read_settings())

@@ -101,6 +101,10 @@ def test_different_tokenizers_compare_only_in_bits_per_byte(tmp_path):
         ({"code": {"extensions": {"/a/idea.py": "3" * 64}}}, "mixed code.*idea.py 33333333"),
         ({"starts": [{"code": CODE}, {"code": CODE | {"source": "4" * 64}}]}, "mixed code.*11111111 .2 runs"),
         ({"data": {"validation": "other"}}, "different text"),
+        (
+            {"settings": {"train.final_eval_tokens": 9}, "data": {"validation": "w"}},
+            "^[^.]*amounts[^.]*. Give them one train",
+        ),
         ({"settings": {"train.sequence_length": 64}}, "different windows"),
         ({"settings": {"data.document_masks": True}, "data": {"fingerprint": "e"}}, "only some.*document_masks"),
         ({"code": {"commit": "d" * 40}}, "^$"),  # The same source under another commit.

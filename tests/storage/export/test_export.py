@@ -10,7 +10,7 @@ import jax
 import numpy as np
 import pytest
 import requests
-from damage import NAMES, each_harm
+from damage import NAMES, each_harm, flip
 from runs import snapshot
 from safetensors.numpy import load_file, save_file
 from small_models import CLASSIC, LETTERS, LLAMA, same_weights, stored_model
@@ -189,6 +189,18 @@ def test_harm_to_any_file_of_an_export_is_noticed_or_changes_nothing(tmp_path, q
     for harm in each_harm(tmp_path, flips=8):
         with contextlib.suppress(gptjax.Error):
             assert content() == sound, harm
+
+
+@pytest.mark.one_version
+@pytest.mark.parametrize("name", ["config.json", "tokenizer/gptjax_tokenizer.json"])
+def test_a_flipped_bit_in_any_key_of_an_export_is_refused(tmp_path, name):
+    export_model(stored_model(num_layers=1), tmp_path)
+    text = (tmp_path / name).read_text()
+    for key in json.loads(text):
+        flip(tmp_path / name, at := text.index(f'\n  "{key}"') + 5)
+        with pytest.raises(gptjax.Error):
+            open_model(tmp_path)
+        flip(tmp_path / name, at)
 
 
 @pytest.mark.one_version

@@ -23,7 +23,7 @@ from gptjax.storage.run.claim import claim
 from gptjax.system import orbax_internals
 from gptjax.system.checksums import checksum
 from gptjax.system.errors import Outage
-from gptjax.system.files import as_path
+from gptjax.system.files import as_path, write_atomic
 
 VALUES = np.arange(6000, dtype=np.float32).reshape(60, 100)
 
@@ -82,6 +82,26 @@ def test_each_bit_of_the_indexs_header_is_damage(tmp_path):
         flip(tmp_path / "2/manifest.ocdbt", at, bit=1)
         assert newest(tmp_path, set_aside=False) == 1
         flip(tmp_path / "2/manifest.ocdbt", at, bit=1)
+
+
+def test_a_renamed_checkpoint_does_not_pass_for_another_step(tmp_path):
+    save(tmp_path, 1)
+    (tmp_path / "1").rename(tmp_path / "5")
+    with pytest.raises(gptjax.Error, match="holds step 1. Rename it to 1"):
+        newest(tmp_path)
+    (tmp_path / "5").rename(tmp_path / "1")
+    assert newest(tmp_path) == 1
+
+
+def test_a_write_that_does_not_fit_names_its_file(tmp_path):
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (3000, limits[1]))
+    try:
+        with pytest.raises(OSError, match="large") as caught:
+            write_atomic(tmp_path / "a", bytes(4000))
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert (caught.value.filename, os.listdir(tmp_path)) == (str(tmp_path / "a"), [])
 
 
 def test_orbax_reads_what_we_write_and_we_what_it_writes(tmp_path):
