@@ -103,6 +103,8 @@ def sort_key(value: Any) -> tuple:
 
 def _values(run: Run, keys: list[str]) -> dict[str, Any]:
     settings = run.settings | {DATA: run.data["fingerprint"][:8], RAISED: run.raised_at}
+    if settings["data.mixture"]:
+        settings["data.source"] = None  # The mixture takes its place.
     return {key: settings[key] for key in keys if key in settings}
 
 

@@ -126,6 +126,12 @@ def test_runs_on_changed_text_are_not_one_group(tmp_path):
     assert [group["overrides"] for group in groups(tmp_path)] == [{"data": "e" * 8}, {"data": "f" * 8}]
 
 
+def test_a_mixture_shows_no_source_that_it_did_not_read(tmp_path):
+    write_run(tmp_path, 2.0, {"data.source": "a.txt"})
+    write_run(tmp_path, 2.0, {"data.mixture": ("a.txt", "b.txt")}, data={"fingerprint": "e" * 32})
+    assert {group["overrides"]["data.source"] for group in groups(tmp_path)} == {"a.txt", None}
+
+
 def test_the_curves_hold_the_mean_and_its_band_against_tokens_flops_and_time(tmp_path):
     seeds(tmp_path, [2.0, 3.0])
     for axes, a_step in zip(plots.curves(compare(find_runs(tmp_path))).axes, (2048, 2048 * 3000, 1), strict=False):

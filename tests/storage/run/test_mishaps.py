@@ -87,7 +87,7 @@ def test_each_bit_of_the_indexs_header_is_damage(tmp_path):
 def test_a_renamed_checkpoint_does_not_pass_for_another_step(tmp_path):
     save(tmp_path, 1)
     (tmp_path / "1").rename(tmp_path / "5")
-    with pytest.raises(gptjax.Error, match="holds step 1. Rename it to 1"):
+    with pytest.raises(gptjax.Error, match=r"holds step 1\. Rename it to 1"):
         newest(tmp_path)
     (tmp_path / "5").rename(tmp_path / "1")
     assert newest(tmp_path) == 1
