@@ -29,7 +29,8 @@ def test_a_run_inside_its_source_resumes_without_its_cache(train, unbroken, tmp_
 
 
 @pytest.mark.slow
-def test_a_run_on_a_bucket_rebuilds_its_own_data(train, unbroken, bucket):
+def test_a_run_on_a_bucket_rebuilds_its_own_data(train, unbroken, bucket, tmp_path, monkeypatch):
+    monkeypatch.setenv("GPTJAX_CACHE", str(tmp_path))  # Another test's sound copy of the shard would serve.
     workdir = as_path(bucket) / "run"
     train(workdir, train__stop_after=10, data__cache_gb=0)
     flip(workdir / "data/train-000000.tokens")
@@ -48,4 +49,5 @@ def test_a_run_that_began_with_an_ignored_setting_resumes(train, run_file, tmp_p
     config = json.loads((path := tmp_path / "run/config.json").read_text())
     config["data"]["max_tokens"] = 500
     path.write_text(json.dumps(config))
+    (tmp_path / "run/originals.json").unlink()  # The release that ignored it kept none.
     assert train(tmp_path / "run", data__source=source, data__max_tokens=500, train__stop_after=2).step == 2
