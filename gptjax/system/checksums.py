@@ -6,9 +6,11 @@ from typing import Any
 import google_crc32c
 import numpy as np
 
+_DIGITS = 8
+
 
 def checksum(content: bytes | np.ndarray) -> str:
-    return f"{google_crc32c.value(content):08x}"
+    return f"{google_crc32c.value(content):0{_DIGITS}x}"
 
 
 def sealed(content: dict[str, Any]) -> dict[str, Any]:
@@ -22,6 +24,5 @@ def is_broken(content: dict[str, Any]) -> bool:
     """What has no checksum passes, unless a flipped bit has only renamed that key."""
     if "checksum" in content:
         return content["checksum"] != sealed(content)["checksum"]
-    return any(
-        value == sealed({k: v for k, v in content.items() if k != key})["checksum"] for key, value in content.items()
-    )
+    suspects = [key for key, value in content.items() if isinstance(value, str) and len(value) == _DIGITS]
+    return any(content[key] == sealed({k: v for k, v in content.items() if k != key})["checksum"] for key in suspects)

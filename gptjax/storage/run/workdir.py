@@ -68,10 +68,10 @@ class Workdir:
             raise Error(f"Another run has replaced this one in {self.path}. Give each run a --workdir of its own.")
 
     def mend(self) -> None:
-        """Puts back each small file that has changed. Only the run's trainer may call this."""
+        """Restores each small file that has changed from its stored copy. Only the run's trainer may call this."""
         files = self._originals.read()
         for name, file in files.items():
-            self._originals.differs(name, file)
+            self._originals.differs(name, file)  # For its warning.
         self._originals.write(files)
 
     def read_config(self) -> Config:
