@@ -3,6 +3,7 @@
 Orbax takes a second to import, and reading from a disk does without it.
 """
 
+import asyncio
 import contextlib
 import itertools
 import json
@@ -10,6 +11,7 @@ import math
 import os
 import re
 import tempfile
+import types
 from collections.abc import Iterator
 from typing import Any
 
@@ -131,6 +133,26 @@ def with_checksums() -> Iterator[None]:
         return plain(shape, _chunk_of(shard), *rest) | {"codecs": CODECS}
 
     with scopes.entries(vars(tensorstore_utils), {"_build_zarr3_metadata": metadata}):
+        yield
+
+
+@scopes.shared
+def failing_last() -> Iterator[None]:
+    """Has Orbax report a failed write only once the others have ended. They would outlive the clearing up.
+
+    Not for a bucket, where each of them would first use up its retries.
+    """
+    from orbax.checkpoint._src.serialization import jax_array_handlers, serialization
+
+    async def gather(*work: Any, return_exceptions: bool = False) -> list[Any]:
+        results = await asyncio.gather(*work, return_exceptions=True)
+        for result in results:
+            if isinstance(result, BaseException) and not return_exceptions:
+                raise result
+        return results
+
+    patient = {"asyncio": types.SimpleNamespace(**vars(asyncio) | {"gather": gather})}
+    with scopes.entries(vars(serialization), patient), scopes.entries(vars(jax_array_handlers), patient):
         yield
 
 

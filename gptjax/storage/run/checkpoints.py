@@ -78,6 +78,8 @@ class Checkpoints:
             scope.enter_context(orbax_internals.quietly())
             scope.enter_context(self._undone_on_failure(step, meetings))
             scope.enter_context(orbax_internals.with_checksums())
+            if not files.is_remote(self.folder):
+                scope.enter_context(orbax_internals.failing_last())
             path = scope.enter_context(orbax_internals.reachable(self.folder)) / str(step)
             checkpointer = ocp.AsyncCheckpointer(
                 # Weights hardly compress, and the attempt would take cores from training.
