@@ -6,6 +6,8 @@ from gptjax.config.limits import require_within
 from gptjax.system.errors import Error, require, require_choice
 
 FORMATS = ("text", "json", "csv", "tsv", "parquet", "tokens")
+PACKINGS = ("whole", "stream")
+READING_RULES = 2
 
 
 @dataclass(frozen=True)
@@ -35,10 +37,18 @@ class DataConfig:
     """The column that holds the text, where it is not plain which one it is."""
     prompt_field: str | None = None
     """A column whose text comes before `text_field`'s, and is read but not scored."""
+    prompt_template: str | None = None
+    """A prompt made from several fields, as in `{instruction}\\n{input}\\n`. It takes the place of `prompt_field`."""
+    separator: str | None = None
+    """Text that ends a document inside a text file."""
+    token_dtype: str | None = None
+    """`uint16` or `uint32`: the width of the ids in a `.bin` file that has no header."""
     csv_quotes: bool = True
     """Off, a quotation mark in a CSV or TSV file is an ordinary character."""
     skip_broken: bool = False
     """Count broken records and go on, rather than stop at the first."""
+    reading_rules: int = READING_RULES
+    """`1` reads a source as version 0.1.0 did. A stored run keeps the rules that it began with."""
 
     tokenizer: str = "bpe"
     """`char`, `word`, `byte`, `bpe`, `unigram`, a SentencePiece file, or a model that has a tokenizer."""
@@ -48,6 +58,8 @@ class DataConfig:
     """The most characters that a tokenizer is trained on."""
     document_masks: bool = False
     """Keep tokens from attending to other documents in their window."""
+    packing: str | None = None
+    """`whole` keeps each example inside one window, and `stream` cuts anywhere. Unset, pairs are kept whole."""
 
     # The keys below change neither tokens nor batches.
     tfds_dir: str | None = None
@@ -56,6 +68,10 @@ class DataConfig:
     """How many threads tokenize. Unset, one for each core."""
     cache_gb: float = 40.0
     """The disk space on each host for copies of shards that lie in a bucket."""
+
+    @property
+    def has_prompts(self) -> bool:
+        return bool(self.prompt_field or self.prompt_template)
 
     def __post_init__(self) -> None:
         require_within("data.", self)
@@ -67,6 +83,8 @@ class DataConfig:
         )
         if self.format is not None:
             require_choice("data.format", self.format, FORMATS)
+        if self.packing is not None:
+            require_choice("data.packing", self.packing, PACKINGS)
         try:
             "a".encode(self.encoding)
         except (LookupError, ValueError):

@@ -77,7 +77,7 @@ class Parts:
     ) -> None:
         self.folder, self.tokenizer, self.data = folder, tokenizer, data
         self.val_fraction, self.limit = val_fraction, limit
-        self.dtype = token_dtype(tokenizer, prompts=bool(data.prompt_field))
+        self.dtype = token_dtype(tokenizer, prompts=data.has_prompts)
         self.done: dict[str, dict[str, Any]] = {}
         self._groups, self._origin = group_files(files), Origin(str(folder.parent.parent))
         # Enough for the split by hash, and for the split that takes the end of the text.
