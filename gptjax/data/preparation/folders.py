@@ -39,6 +39,10 @@ _SHARD = r"(train|val)-\d{6}\.tokens(\.crc32)?"
 _TOKENIZER = r"gptjax_tokenizer\.json|sentencepiece\.model|tokenizer\.json"
 
 
+class Occupied(Error):
+    """The folder holds another preparation."""
+
+
 def is_prepared(source: str) -> bool:
     """Whether a source is a folder that `prepare` has at least begun."""
     if source in NAMED_DATASETS or (re.match(r"tfds:|\w+://", source) and not names_bucket(source)):
@@ -69,11 +73,10 @@ def is_done(folder: epath.Path, key: str) -> bool:
         require(not visible, f"{folder} is not empty. Choose a new or empty folder for the prepared data.")
     elif claimed is None:
         raise Error(f"{folder / PREPARATION} is damaged, or not gptjax's. Choose another folder, or delete this one.")
-    else:
-        require(
-            claimed == key,
+    elif claimed != key:
+        raise Occupied(
             f"{folder} holds data from another source or other settings, or the source has changed since. "
-            "Choose another folder, or delete this one.",
+            "Choose another folder, or delete this one."
         )
     return MANIFEST in names
 
