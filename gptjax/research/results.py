@@ -10,6 +10,7 @@ from typing import Any
 from etils import epath
 
 from gptjax.config import Config, flatten
+from gptjax.config.earlier import EARLIER
 from gptjax.storage.run.workdir import FORMAT_VERSION, Workdir, is_workdir
 from gptjax.system import console
 from gptjax.system.errors import Error, require
@@ -102,8 +103,7 @@ def _read_run(path: epath.Path) -> Run:
         record, settings = workdir.read_record(), flatten(workdir.read_settings())
     else:  # Its sweep has not come to it, or it failed before its first step.
         record, settings = {"data": entry["data"], "starts": []}, entry["settings"]
-    # An earlier release stored no value for the keys that came later, and trained as their defaults do.
-    settings = json.loads(json.dumps(flatten(Config()))) | settings
+    settings = json.loads(json.dumps(flatten(Config()))) | EARLIER | settings  # An earlier release had fewer keys.
     sizes = [*map(settings.get, _SIZES), *(record.get(key, 1) for key in ("parameters", "flops_per_token"))]
     if not all(type(size) is int and 0 < size < 2**63 for size in sizes):
         raise ValueError("a size is no whole number above 0")

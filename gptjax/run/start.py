@@ -8,6 +8,7 @@ from importlib import metadata
 import jax
 
 from gptjax.config import Config, extensions
+from gptjax.config.earlier import as_stored
 from gptjax.data import Corpus, Tokenizer, TrainLoader, is_sound, open_corpus, prepare
 from gptjax.run import resume
 from gptjax.run.blueprint import Blueprint
@@ -45,7 +46,7 @@ def run(
         console.warn(warning)
     hosts.require_shared(workdir.path)
     stored = workdir.read_config() if hosts.on_first(workdir.holds_run) else None
-    config, source = open_source(config, workdir, stored)
+    config, source = open_source(as_stored(config, stored), workdir, stored)
     asked = inherit(config, stored, source)
     if stored:
         resume.require_same_settings(asked, stored, workdir)

@@ -12,6 +12,7 @@ from typing import NamedTuple
 from etils import epath
 
 from gptjax.config.data import DataConfig
+from gptjax.config.earlier import first_and_later
 from gptjax.data.checksums import digest, write_sealed
 from gptjax.data.corpus import Corpus, open_corpus
 from gptjax.data.damage import Damage, Origin
@@ -33,7 +34,10 @@ from gptjax.system.files import PathLike, as_path, cache_dir, is_remote
 
 # Raise this whenever the same source and settings would give other tokens, so that no cache serves the old.
 _RECIPE_VERSION = 2
-_SPLITTING_KEYS = ("val_fraction", "max_tokens", "max_val_tokens")
+_FIRST_KEYS = (
+    *("format", "encoding", "text_field", "prompt_field", "csv_quotes", "skip_broken"),
+    *("val_fraction", "max_tokens", "max_val_tokens"),
+)
 _PROBED_FILES = 32
 _MOST_SHARES = 1_000_000
 
@@ -197,7 +201,9 @@ def existing_tokenizer(data: DataConfig) -> Tokenizer | None:
 def _key(data: DataConfig, sources: list[list[File]], tokenizer: Tokenizer | None, *more: object) -> str:
     """Names a preparation by everything that goes into it."""
     stamps = [[(file.name, file.stamp) for file in files if not file.skip] for files in sources]
-    settings = [getattr(data, key) for key in unused.READING_KEYS + _SPLITTING_KEYS]
+    first, later = first_and_later(data)
+    later.pop("packing", None)  # It shapes batches, not tokens.
+    settings = [first[key] for key in _FIRST_KEYS] + sorted(later.items())
     vocabulary = tokenizer.fingerprint if tokenizer else [data.tokenizer, data.vocab_size, data.sample_chars]
     return digest(_RECIPE_VERSION, stamps, settings, vocabulary, *more)
 

@@ -12,6 +12,7 @@ from typing import Any
 from etils import epath
 
 from gptjax.config import Config, as_dict, build, flatten, resolve
+from gptjax.config.earlier import EARLIER, as_earlier, first_and_later, lacking
 from gptjax.config.schema import apply_overrides
 from gptjax.data import Corpus, TrainLoader, is_prepared, is_sound, open_corpus, prepare
 from gptjax.data.corpus import digest
@@ -26,7 +27,7 @@ from gptjax.run.unused import require_swept_keys_used
 from gptjax.storage.run.workdir import FORMAT_VERSION, is_workdir
 from gptjax.system import console
 from gptjax.system.bucket import reaching
-from gptjax.system.errors import Outage, require
+from gptjax.system.errors import Error, Outage, require
 from gptjax.system.files import PathLike, as_path, is_remote, write_json
 
 MOST_RUNS = 10_000
@@ -54,6 +55,7 @@ class _Planned:
     config: Config
     corpus: Corpus
     path: epath.Path
+    lacks: set[str]  # The keys that the sweep began without. Its entries go on lacking them.
 
     @property
     def name(self) -> str:
@@ -64,7 +66,8 @@ class _Planned:
         overrides = read_entry(self.path).get("overrides", {}) | self.overrides
         data = {"fingerprint": self.corpus.fingerprint}
         entry = {"overrides": overrides, "status": status, "message": message, "data": data}
-        write_json(self.path / ENTRY, entry | {"settings": flatten(resolve(self.config))}, FORMAT_VERSION)
+        settings = {key: value for key, value in flatten(resolve(self.config)).items() if key not in self.lacks}
+        write_json(self.path / ENTRY, entry | {"settings": settings}, FORMAT_VERSION)
 
     def ended(self) -> Run | None:
         """The log alone is no proof: a kill can come between its last line and the last save."""
@@ -188,9 +191,10 @@ def _plan(
     """Prepares each distinct corpus, and finds each run's folder by a hash of what it would learn from."""
     folders = {path.name.rpartition("-")[2]: path for path in root.iterdir()} if root.exists() else {}
     defaults, usual, corpora = flatten(Config()), flatten(base), {}
-    for index, (overrides, config) in variants:
+    lacks = {key for path in folders.values() if (entry := _settings_in(path)) for key in lacking(entry)}
+    for index, (overrides, asked) in variants:
         with workers.blaming(_name(index, overrides)):
-            config, tokenizer = with_source_model(config)
+            config, tokenizer = with_source_model(as_earlier(asked, lacks))
             resolved = resolve(config)
             require_wandb(config)
             if (needs := (resolved.data, config.train.init_from)) not in corpora:
@@ -207,14 +211,26 @@ def _plan(
         }
         code = digest(sorted(identity.items()), corpus.fingerprint)[:_HASH_DIGITS]
         slug = re.sub(r"[^A-Za-z0-9.=+-]+", "_", label(overrides, short=True))[:100].strip("._-") or "base"
-        yield _Planned(index, overrides, config, corpus, folders.setdefault(code, root / f"{slug}-{code}"))
+        path = folders.setdefault(code, root / f"{slug}-{code}")
+        yield _Planned(index, overrides, config, corpus, path, {k for k in lacks if flatten(config)[k] == EARLIER[k]})
+
+
+def _settings_in(path: epath.Path) -> dict[str, Any] | None:
+    try:
+        return read_entry(path).get("settings")
+    except Outage:
+        raise
+    except Error:  # Damage matters only to a sweep that has this run, and shows when it comes to it.
+        return None
 
 
 def _corpus(config: Config, tokenizer: Any, root: epath.Path) -> Corpus:
     """In the cache; or, since a sweep on a bucket moves between machines, on that bucket."""
     if not is_remote(root) or (is_remote(config.data.source) and is_prepared(config.data.source)):
         return prepare(config.data, tokenizer=tokenizer, workdir=root)
-    folder = root / "data" / digest(repr(config.data), config.train.init_from)[:_HASH_DIGITS]
+    first, later = first_and_later(config.data)
+    spelled = ", ".join(f"{key}={value!r}" for key, value in (first | later).items())
+    folder = root / "data" / digest(f"DataConfig({spelled})", config.train.init_from)[:_HASH_DIGITS]
     if is_sound(folder):
         return open_corpus(folder, config.data)
     return prepare(config.data, out=folder, tokenizer=tokenizer, workdir=root)

@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 
 from gptjax.config import Config, as_dict, build
+from gptjax.config.earlier import as_earlier, lacking
 from gptjax.data import Tokenizer, load_tokenizer
 from gptjax.model import Params, build_model
 from gptjax.storage.run import originals
@@ -75,7 +76,7 @@ class Workdir:
         self._originals.write(files)
 
     def read_config(self) -> Config:
-        return build(Config, self.read_settings())
+        return as_earlier(build(Config, settings := self.read_settings()), lacking(settings))
 
     def read_record(self) -> dict[str, Any]:
         """The data's fingerprint, and the versions and devices of each start."""
