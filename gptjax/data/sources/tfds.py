@@ -5,6 +5,7 @@ import dataclasses
 import itertools
 import os
 import re
+import shlex
 import shutil
 import struct
 import sys
@@ -19,8 +20,12 @@ from gptjax.data.sources.local_files import local_files
 from gptjax.data.sources.remote import may_pass
 from gptjax.data.sources.remote_files import bucket_files
 from gptjax.system import tfds_internals
+from gptjax.system.bucket import reaching
+from gptjax.system.console import warn
 from gptjax.system.errors import Error, Outage, require
-from gptjax.system.files import as_path, is_remote
+from gptjax.system.files import as_path, is_remote, write_atomic
+
+_BUILT_WHOLE = "built_by_gptjax.txt"  # Version 0.1.0 would have built this dataset short.
 
 
 @tfds_internals.adapted()
@@ -32,20 +37,49 @@ def tfds_files(source: str, data: DataConfig) -> list[File]:
     name, split = match[1], match[2] or "train"
     builder = _builder(name, data.tfds_dir and str(as_path(data.tfds_dir)))
     try:
-        instructions = builder.info.splits[split].file_instructions
+        shards = builder.info.splits[split].file_instructions
     except (KeyError, ValueError, AssertionError):
         raise Error(f"tfds:{name} has no split {split!r}. Choose from: {', '.join(builder.info.splits)}.") from None
     folder = str(as_path(builder.data_dir))
     stored = {file.path: file for file in (bucket_files if is_remote(folder) else local_files)(folder)}
+    thinned = data.reading_rules == 1 and f"{folder}/{_BUILT_WHOLE}" in stored
     files = []
-    for instruction in instructions:
-        file = stored.get(str(as_path(instruction.filename)))
+    for shard in shards:
+        file = stored.get(str(as_path(shard.filename)))
         if file is None:
-            raise Error(f"{instruction.filename} is missing. Copy or build the dataset again.")
-        start, stop = instruction.skip, instruction.skip + instruction.take
-        records = partial(_records, file, builder.info.features, start, stop)
-        files.append(dataclasses.replace(file, stamp=f"{file.stamp} {start} {stop}", records=records))
+            raise Error(f"{shard.filename} is missing. Copy or build the dataset again.")
+        stamp = f"{file.stamp} {shard.skip} {shard.skip + shard.take}" + " thinned" * thinned
+        records = partial(_records, file, builder.info.features, shard, thinned)
+        files.append(dataclasses.replace(file, stamp=stamp, records=records))
+    if shards:  # The writer lost records from every shard of over 100, so the longest tells.
+        file, shard = max(zip(files, shards, strict=True), key=lambda pair: pair[1].examples_in_shard)
+        _require_whole(source, file, shard.examples_in_shard, thinned, data)
     return files
+
+
+def _require_whole(source: str, file: File, length: int, thinned: bool, data: DataConfig) -> None:
+    """Before any prepared data is looked for. A run that began on a short dataset goes on with it."""
+    import pyarrow.parquet
+
+    if _kind(file) != ".parquet":
+        return
+    try:
+        with reaching(file.path), file.open() as stream:
+            found = pyarrow.parquet.read_metadata(stream).num_rows
+    except (OSError, pyarrow.ArrowException):  # Its reader will say what is wrong.
+        return
+    if thinned and length > 100:
+        warn(f"this run reads only the records of {source} that gptjax 0.1.0 kept. A new run would read them all.")
+    elif found < length:
+        folder = os.path.dirname(file.path)
+        move = ["gcloud", "storage", "mv"] if is_remote(folder) else ["mv"]
+        finding = (
+            f"{source} was built short: {file.name} holds {found:,} of its {length:,} records. gptjax 0.1.0 and "
+            "TFDS's own Parquet writer both lose records."
+        )
+        command = f"{shlex.join([*move, folder, f'{folder}.short'])} && {_prepare_command(source, data.tfds_dir)}"
+        require(data.reading_rules == 1, f"{finding} Build it again:\n  {command}")
+        warn(f"{finding} This run goes on with those that it began with. For a new run, build it again:\n  {command}")
 
 
 def _builder(name: str, folder: str | None) -> Any:
@@ -58,6 +92,7 @@ def _builder(name: str, folder: str | None) -> Any:
         if not builder.is_prepared():
             with contextlib.redirect_stdout(sys.stderr):
                 builder.download_and_prepare(file_format="parquet")  # ArrayRecord is for Linux only.
+            write_atomic(as_path(builder.data_dir) / _BUILT_WHOLE, b"With every record.\n")
     except tfds.core.DatasetNotFoundError as error:
         nearest = tfds_internals.nearest_name(error)
         raise Error(
@@ -67,21 +102,40 @@ def _builder(name: str, folder: str | None) -> Any:
     except Exception as error:  # Each dataset's own code may raise anything.
         if may_pass(error):
             raise Outage(f"TensorFlow Datasets could not fetch {name} ({error}). Run the same command later.") from None
+        if isinstance(error, ImportError) and "apache_beam" in str(error):
+            raise Error(
+                f"TensorFlow Datasets needs Apache Beam to build {name}, which may take days on one machine. To build "
+                f"it here, run:\n  pip install apache-beam && {_prepare_command(f'tfds:{name}', folder)}"
+            ) from None
+        build = shlex.join(["tfds", "build", name, *([f"--data_dir={folder}"] if folder else [])])
         raise Error(
             f"TensorFlow Datasets could not build {name} ({type(error).__name__}: {str(error).strip()[:500]}). "
-            f"Install what it lacks, or build it elsewhere with `tfds build {name}` and set data.tfds_dir."
+            f"Install what it lacks, or build it with `{build}` where TensorFlow and mlcroissant are installed."
         ) from None
     return builder
 
 
-def _records(file: File, features: Any, start: int, stop: int) -> Iterator[dict[str, Any]]:
-    kind = os.path.splitext(file.name)[1].partition("-")[0]
-    require(kind in _READERS, f"Cannot read {file.path}. Build the dataset as Parquet, ArrayRecord or TFRecord.")
-    count = 0
-    for count, example in enumerate(itertools.islice(_READERS[kind](file), start, stop), 1):  # noqa: B007
-        yield features.deserialize_example_np(example)
-    if count < stop - start:
-        raise EOFError("it holds fewer records than the dataset's description says")
+def _prepare_command(source: str, folder: str | None) -> str:
+    flags = [f"--config.data.source={source}", *([f"--config.data.tfds_dir={folder}"] if folder else [])]
+    return shlex.join(["gptjax", "prepare", "--config=tiny", *flags])
+
+
+def _kind(file: File) -> str:
+    return os.path.splitext(file.name)[1].partition("-")[0]
+
+
+def _records(file: File, features: Any, shard: Any, thinned: bool) -> Iterator[dict[str, Any]]:
+    """Those that `shard` takes of its file, which must hold as many as the dataset's metadata says."""
+    read = _READERS.get(_kind(file))
+    if read is None:
+        raise Error(f"Cannot read {file.path}. Build the dataset as Parquet, ArrayRecord or TFRecord.")
+    examples = tfds_internals.left_by_parquet_writer(read(file)) if thinned else read(file)
+    count, stop = 0, shard.skip + shard.take
+    for count, example in enumerate(examples if shard.takes_all else itertools.islice(examples, stop), 1):
+        if count > shard.skip:
+            yield features.deserialize_example_np(example)
+    if count != stop:
+        raise OSError(f"it holds {count:,} records, and the dataset's metadata says {shard.examples_in_shard:,}")
 
 
 def _parquet(file: File) -> Iterator[bytes]:
