@@ -38,6 +38,8 @@ class Corpus:
     document_masks: bool = False
     validations: tuple[Tokens, ...] = dataclasses.field(default=(), repr=False)
     """The validation tokens of each source. `validation` joins those that differ."""
+    account: dict[str, Any] = dataclasses.field(default_factory=dict, repr=False)
+    """What was read, and an example. Only `prepare` fills it in."""
 
     @property
     def complete(self) -> bool:
