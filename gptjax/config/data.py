@@ -1,13 +1,23 @@
 """The `data` section: where the text comes from and how it becomes tokens."""
 
+import re
+import string
 from dataclasses import dataclass
 
 from gptjax.config.limits import require_within
 from gptjax.system.errors import Error, require, require_choice
 
-FORMATS = ("text", "json", "csv", "tsv", "parquet", "tokens")
+FORMATS = ("text", "lines", "json", "csv", "tsv", "parquet", "arrow", "tokens")
+TOKEN_DTYPES = ("uint16", "uint32")
 PACKINGS = ("whole", "stream")
 READING_RULES = 2
+READING_KEYS = (
+    *("format", "encoding", "text_field", "prompt_field", "prompt_template", "separator", "token_dtype"),
+    *("csv_quotes", "csv_header", "skip_broken"),
+)
+"""The settings that say how a file becomes documents."""
+
+_ESCAPES = {"n": "\n", "t": "\t", "\\": "\\"}
 
 
 @dataclass(frozen=True)
@@ -30,13 +40,13 @@ class DataConfig:
     """With `max_tokens` unset, prepare just as many tokens as the run trains on."""
 
     format: str | None = None
-    """`text`, `json`, `csv`, `tsv`, `parquet` or `tokens`, where a file's name doesn't tell."""
+    """`text`, `lines`, `json`, `csv`, `tsv`, `parquet`, `arrow` or `tokens`, where a file's name doesn't tell."""
     encoding: str = "utf-8"
     """The encoding of files that have no byte-order mark."""
     text_field: str | None = None
-    """The column that holds the text, where it is not plain which one it is."""
+    """The field that holds the text, where it is not plain which one it is. `a.b` is a nested one."""
     prompt_field: str | None = None
-    """A column whose text comes before `text_field`'s, and is read but not scored."""
+    """A field whose text comes before `text_field`'s, and is read but not scored."""
     prompt_template: str | None = None
     """A prompt made from several fields, as in `{instruction}\\n{input}\\n`. It takes the place of `prompt_field`."""
     separator: str | None = None
@@ -45,6 +55,8 @@ class DataConfig:
     """`uint16` or `uint32`: the width of the ids in a `.bin` file that has no header."""
     csv_quotes: bool = True
     """Off, a quotation mark in a CSV or TSV file is an ordinary character."""
+    csv_header: bool = True
+    """Off, the first row of a CSV or TSV file is data, and its columns are called 1, 2, and so on."""
     skip_broken: bool = False
     """Count broken records and go on, rather than stop at the first."""
     reading_rules: int = READING_RULES
@@ -56,12 +68,16 @@ class DataConfig:
     """The size of a tokenizer that we train; others ignore it."""
     sample_chars: int = 16_000_000
     """The most characters that a tokenizer is trained on."""
+    end_token: str | None = None
+    """The token that ends a document, where a borrowed tokenizer names none. Empty, none does."""
     document_masks: bool = False
     """Keep tokens from attending to other documents in their window."""
     packing: str | None = None
     """`whole` keeps each example inside one window, and `stream` cuts anywhere. Unset, pairs are kept whole."""
 
     # The keys below change neither tokens nor batches.
+    max_lost_share: float = 0.1
+    """The share of a text's characters that a borrowed tokenizer may lose."""
     tfds_dir: str | None = None
     """The folder in which TensorFlow Datasets are already built, or are to be built."""
     workers: int | None = None
@@ -72,6 +88,23 @@ class DataConfig:
     @property
     def has_prompts(self) -> bool:
         return bool(self.prompt_field or self.prompt_template)
+
+    @property
+    def prompt_parts(self) -> list[tuple[str, str | None]]:
+        """The prompt as literal texts, each with the field that follows it. A field is only ever a name."""
+        if self.prompt_template is None:
+            return [("", self.prompt_field)] if self.prompt_field else []
+        advice = "Put a field's name between braces, as in {question}, and double a brace that is text."
+        try:
+            parts = list(string.Formatter().parse(unescaped(self.prompt_template)))
+        except ValueError as error:
+            raise Error(f"data.prompt_template={self.prompt_template!r} is not valid ({error}). {advice}") from None
+        fields = [(name, spec or conversion) for _, name, spec, conversion in parts if name is not None]
+        require(
+            fields and all(name and not more for name, more in fields),
+            f"data.prompt_template={self.prompt_template!r} must name fields, and do no more with them. {advice}",
+        )
+        return [(literal, name) for literal, name, _, _ in parts]
 
     def __post_init__(self) -> None:
         require_within("data.", self)
@@ -85,7 +118,19 @@ class DataConfig:
             require_choice("data.format", self.format, FORMATS)
         if self.packing is not None:
             require_choice("data.packing", self.packing, PACKINGS)
+        if self.token_dtype is not None:
+            require_choice("data.token_dtype", self.token_dtype, TOKEN_DTYPES)
+        require(self.separator != "", "data.separator is empty. Give the text between documents, or leave it out.")
+        require(
+            self.prompt_template is None or (self.prompt_parts and not self.prompt_field),
+            "data.prompt_template takes the place of data.prompt_field. Leave one of them out.",
+        )
         try:
             "a".encode(self.encoding)
         except (LookupError, ValueError):
             raise Error(f"data.encoding={self.encoding!r} is unknown. Try utf-8, cp1252 or gbk.") from None
+
+
+def unescaped(text: str) -> str:
+    """A shell passes `\\n` on as two characters. They stand for a line break, as `\\t` does for a tab."""
+    return re.sub(r"\\([nt\\])", lambda match: _ESCAPES[match[1]], text)

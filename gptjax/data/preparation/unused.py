@@ -4,7 +4,7 @@ import os
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from gptjax.config.data import DataConfig
+from gptjax.config.data import READING_KEYS, DataConfig
 from gptjax.data.corpus import Corpus
 from gptjax.data.damage import Origin
 from gptjax.data.manifest import members_of, read_manifest
@@ -16,9 +16,12 @@ from gptjax.system.console import warn
 from gptjax.system.errors import require
 from gptjax.system.files import as_path
 
-READING_KEYS = ("format", "encoding", "text_field", "prompt_field", "csv_quotes", "skip_broken")
-_TOKENIZER_KEYS = ("tokenizer", "vocab_size", "sample_chars")
-_RECORDED_KEYS = (*READING_KEYS, *_TOKENIZER_KEYS, "val_source", "val_fraction")
+_FIELD_KEYS = ("text_field", "prompt_field", "prompt_template")
+_TOKENIZER_KEYS = ("tokenizer", "vocab_size", "sample_chars", "end_token")
+_RECORDED_KEYS = (*READING_KEYS, *_TOKENIZER_KEYS, "val_source", "val_fraction", "reading_rules")
+# Data that does not record these is older than they are.
+_BEFORE = {key: getattr(DataConfig, key) for key in ("prompt_template", "separator", "token_dtype", "csv_header")}
+_BEFORE["end_token"] = None
 _SNIFFED_FILES = 32
 SHIPPED = {
     "tokenizer": ("char", "word", "openai-community/gpt2"),
@@ -57,22 +60,31 @@ def _is_shipped(data: DataConfig, key: str) -> bool:
     return getattr(data, key) in SHIPPED.get(key, ())
 
 
-def on_files(data: DataConfig, files: list[File], split_by_fraction: bool) -> Iterator[Unused]:
-    """`files` are those of every source. A setting need apply to only one, as in a mixture of pairs and plain text."""
+def on_reading(data: DataConfig, files: list[File]) -> Iterator[Unused]:
+    """A setting need apply to only one file, as in a mixture of pairs and plain text."""
     files = [file for file in files if not file.skip]
     where = ", ".join(data.mixture) or data.source
     formats = {"records" if file.records else file.format or "text" for file in files}
     if data.format not in formats:
         yield Unused("format", f"{where} has a format of its own")
     if formats <= {"tokens"}:
-        yield from (Unused(key, f"{where} holds token files") for key in ("encoding", "text_field", "prompt_field"))
+        yield from (Unused(key, f"{where} holds token files") for key in ("encoding", *_FIELD_KEYS))
         yield Unused("skip_broken", f"{where} holds token files", refused=False)  # It permits, and asks for nothing.
-    named = data.text_field or data.prompt_field
-    if named and formats <= {"text", "tokens"} and not any(map(is_parquet, files[:_SNIFFED_FILES])):
+    named = data.text_field or data.has_prompts
+    if named and formats <= {"text", "lines", "tokens"} and not any(map(is_parquet, files[:_SNIFFED_FILES])):
         why = f"{where} is read as plain text, which has no fields (data.format says otherwise)"
-        yield from (Unused(key, why) for key in ("text_field", "prompt_field"))
+        yield from (Unused(key, why) for key in _FIELD_KEYS)
     if not formats & {"csv", "tsv"}:
-        yield Unused("csv_quotes", f"{where} holds no CSV or TSV file")
+        yield from (Unused(key, f"{where} holds no CSV or TSV file") for key in ("csv_quotes", "csv_header"))
+    if "text" not in formats:
+        yield Unused("separator", f"{where} holds no file that is read as data.format=text")
+    if "tokens" not in formats:
+        yield Unused("token_dtype", f"{where} holds no token file")
+
+
+def on_files(data: DataConfig, files: list[File], split_by_fraction: bool) -> Iterator[Unused]:
+    """`files` are those of every source."""
+    yield from on_reading(data, files)
     if not split_by_fraction and not _is_shipped(data, "val_fraction"):
         yield Unused("val_fraction", "other files are the validation split")
     # Only a warning, so that a sweep can cross tokenizers with their sizes.
@@ -96,7 +108,7 @@ def on_prepared(data: DataConfig, corpus: Corpus, reading: bool, tokenizing: boo
         known["val_source"] = None
     keys = ["val_source", *(*READING_KEYS, "val_fraction") * reading, *_TOKENIZER_KEYS * tokenizing]
     for key in keys:
-        values = [source[key] for source in (manifest.get("settings", {}), known) if key in source]
+        values = [source[key] for source in (_BEFORE | manifest.get("settings", {}), known) if key in source]
         if getattr(data, key) in values or (key == "tokenizer" and _names(data.tokenizer, corpus)):
             continue
         if values:

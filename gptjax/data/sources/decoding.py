@@ -1,51 +1,43 @@
 """From a file's bytes to its text: compression, encoding and line ends."""
 
-import bz2
 import codecs
-import gzip
 import io
+import json
 import lzma
 import re
 import zlib
 from collections.abc import Iterator
 from typing import Any
 
+import xopen
+
 READ_CHARS = 1 << 18
-DAMAGE = (OSError, EOFError, zlib.error, lzma.LZMAError, UnicodeError)
+_XOPEN: Any = xopen  # It passes on the errors of the libraries that it has chosen for this platform.
+DAMAGE = (OSError, EOFError, UnicodeError, lzma.LZMAError, _XOPEN.zstd.ZstdError, (_XOPEN.isal_zlib or zlib).error)
 """What reading a damaged file raises."""
 
-_MARKS = {
-    codecs.BOM_UTF8: "utf-8-sig",
-    codecs.BOM_UTF32_LE: "utf-32",  # It begins like UTF-16's.
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-}
 _CONTROL = re.compile(r"[\x00-\x08\x0e-\x19]")
+_PZSTD = b"\x50\x2a\x4d\x18"  # pzstd opens a file with this frame, which xopen does not know.
+
+
+class _Stored(io.BufferedReader):
+    name = ""  # Names lie, so xopen is to go by the first bytes.
 
 
 def decompressed(raw: Any) -> Any:
-    """Goes by the first bytes, since names lie."""
-    head = raw.peek(10)
-    stream: Any
-    if head.startswith(b"\x1f\x8b\x08"):
-        stream = gzip.GzipFile(fileobj=raw)
-    elif head.startswith(b"BZh") and head[4:10] == b"1AY&SY":
-        stream = bz2.BZ2File(raw)
-    elif head.startswith(b"\xfd7zXZ\0"):
-        stream = lzma.LZMAFile(raw)  # noqa: SIM115
-    elif head.startswith((b"\x28\xb5\x2f\xfd", b"\x50\x2a\x4d\x18")):  # A zstd frame, or the one pzstd opens with.
-        import pyarrow
+    stored = _Stored(raw, 1 << 16)
+    stream: Any = xopen.xopen(stored, "rb", threads=0, format="zst" if stored.peek(4)[:4] == _PZSTD else None)
+    return stream if stream is stored else io.BufferedReader(stream, 1 << 16)
 
-        stream = pyarrow.CompressedInputStream(raw, "zstd")
-    else:
-        return raw
-    return io.BufferedReader(stream, 1 << 16)
+
+def seekable(stream: Any) -> Any:
+    """What `decompressed` gave, for a format that is not read in order."""
+    return stream if isinstance(stream, _Stored) else io.BytesIO(stream.read())
 
 
 def encoding_of(head: bytes, default: str) -> str:
     """What the byte-order mark says, if the file's first bytes hold one."""
-    return next((name for mark, name in _MARKS.items() if head.startswith(mark)), default)
+    return found if (found := json.detect_encoding(head)) in ("utf-8-sig", "utf-16", "utf-32") else default
 
 
 def unmarked_utf16(head: bytes, encoding: str) -> str | None:

@@ -15,6 +15,7 @@ _COMPRESSED = re.compile(r"\.(gz|gzip|zst|zstd|bz2|xz)$")
 _FORMAT_OF = {".txt": "text", ".csv": "csv", ".tsv": "tsv", ".tab": "tsv", ".bin": "tokens"}
 _FORMAT_OF |= dict.fromkeys((".json", ".jsonl", ".ndjson", ".jsonlines"), "json")
 _FORMAT_OF |= dict.fromkeys((".parquet", ".pq"), "parquet")
+_FORMAT_OF |= dict.fromkeys((".arrow", ".feather"), "arrow")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -49,6 +50,10 @@ class File:
     def named_format(self) -> str | None:
         """The format that its name tells."""
         return _FORMAT_OF.get(self.suffix)
+
+    @property
+    def named_compressed(self) -> bool:
+        return bool(_COMPRESSED.search(self.name.lower()))
 
     @property
     def suffix(self) -> str:

@@ -2,19 +2,20 @@
 
 import contextlib
 import io
+import itertools
 from collections.abc import Iterable, Iterator
 from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
 
-from gptjax.config.data import DataConfig
-from gptjax.data.sources import decoding, records
+from gptjax.config.data import DataConfig, unescaped
+from gptjax.data.sources import choosing, decoding, plain_text, records, tables, token_files
+from gptjax.data.sources.fields import Fields, Selection, Unfit
 from gptjax.data.sources.file import File
 from gptjax.system.bucket import reaching
 from gptjax.system.errors import Error, require
 
 _PARQUET = b"PAR1\x15"
-_LLMC_DTYPES = {20240520: "<u2", 20240801: "<u4"}  # By the magic number that opens its 1,024-byte header.
 
 
 class Document(NamedTuple):
@@ -42,6 +43,10 @@ class Reader:
 
     def __init__(self, file: File, data: DataConfig) -> None:
         self.file, self.data = file, data
+        self.fields: Fields | None = None
+        """What is taken from its records. It is known once the first document is read, and None for plain text."""
+        self.notes: list[str] = []
+        """Sentences for the user, which are known by then too."""
         self._raw: BinaryIO | None = None
         self._unit, self._encoding = "line", data.encoding
 
@@ -55,7 +60,7 @@ class Reader:
             yield Skip(self.file.skip, self.file.path)
         elif self.file.records:
             self._unit = "record"
-            found = records.cells_of(self.file.path, enumerate(self.file.records(), 1), self.data)
+            found = records.object_records(enumerate(self.file.records(), 1), self._choose, self.data)
             yield from self._guarded(self._documents(found))
         else:
             yield from self._guarded(self._read())
@@ -65,26 +70,26 @@ class Reader:
             with reaching(self.file.path):
                 yield from items
         except decoding.DAMAGE as error:
-            advice = "If it is damaged, copy it again"
-            if isinstance(error, PermissionError):
-                advice = "Check its permissions"
-            elif "too much memory" in str(error):  # Arrow reads zstd windows of up to 128 MB.
-                advice = "It was packed with a long window. Unpack it first, with `zstd -d --long=31`"
+            advice = (
+                "Check its permissions" if isinstance(error, PermissionError) else "If it is damaged, copy it again"
+            )
             raise Error(f"Cannot read {self.file.path} ({str(error).strip()}). {advice}.") from None
 
     def _read(self) -> Iterator[Item]:
         file, data = self.file, self.data
         with file.open() as self._raw:
             if file.format == "tokens":
-                yield from self._tokens(self._raw)
+                yield from token_files.read_ids(file, self._raw, data)
                 return
             stream = decoding.decompressed(self._raw)
             head = stream.peek(8192)[:8192]
             self._encoding = encoding = decoding.encoding_of(head, data.encoding)
             if file.format == "parquet" or head.startswith(_PARQUET):
                 self._unit = "row"
-                seekable = stream if stream is self._raw else io.BytesIO(stream.read())
-                yield from self._documents(records.parquet_records(file.path, seekable, data))
+                yield from self._documents(tables.parquet_records(decoding.seekable(stream), self._choose, data))
+            elif file.format == "arrow" and data.reading_rules > 1:
+                self._unit = "row"
+                yield from self._documents(tables.arrow_records(stream, self._choose, data))
             elif form := decoding.unmarked_utf16(head, encoding):
                 raise Error(
                     f"{file.path} looks like UTF-16 without a byte-order mark, from line 1. If so, set "
@@ -93,14 +98,23 @@ class Reader:
             elif decoding.is_binary(head, encoding, named_as_text=file.named_format is not None or not file.stray):
                 require(file.stray, f"{file.path} is not text. Unpack it, or save it as text, JSON, CSV or Parquet.")
                 yield Skip("binary", file.path)
-            elif file.format == "json":
-                text, start = decoding.decoded(stream, encoding), head.decode(encoding, errors="ignore")
-                yield from self._documents(records.json_records(file.path, text, start, file.suffix == ".json", data))
-            elif file.format in ("csv", "tsv"):
-                text = decoding.decoded(stream, encoding)
-                yield from self._documents(records.csv_records(file.path, text, file.format == "tsv", data))
             else:
-                yield self._text(decoding.decoded(stream, encoding))
+                yield from self._decoded(decoding.decoded(stream, encoding), head.decode(encoding, errors="ignore"))
+
+    def _decoded(self, text: io.TextIOWrapper, start: str) -> Iterator[Item]:
+        file, data = self.file, self.data
+        if file.format == "json":
+            return self._documents(records.json_records(text, start, file.suffix == ".json", self._choose, data))
+        if file.format in ("csv", "tsv"):
+            return self._documents(records.csv_records(file.path, text, file.format == "tsv", self._choose, data))
+        if file.format == "lines":
+            return self._documents(records.line_records(text))
+        return self._texts(text)
+
+    def _choose(self, table: choosing.Table) -> Selection:
+        self._selection, self.notes = choosing.choose(self.file.path, table, self.data)
+        self.fields = self._selection.fields
+        return self._selection
 
     def _place(self, number: int) -> str:
         return f"{self.file.path}, {self._unit} {number}"
@@ -114,16 +128,23 @@ class Reader:
         name = self._encoding.removesuffix("-sig")
         return self._broken(number, f"the text is not valid {name}. Set data.encoding to its encoding, such as cp1252")
 
-    def _text(self, stream: io.TextIOWrapper) -> Item:
+    def _texts(self, stream: io.TextIOWrapper) -> Iterator[Item]:
+        separator = self.data.separator and unescaped(self.data.separator)
+        broken: dict[int, Skip] = {}
         if self.data.skip_broken:  # What has been streamed can't be taken back, so look first.
             with self.file.open() as raw:
-                for line, piece in decoding.pieces(decoding.decoded(decoding.decompressed(raw), self._encoding)):
-                    if skip := self._check(line, piece):
-                        return skip
-        return Document(self._guarded(self._checked_pieces(stream)))
+                pieces = decoding.pieces(decoding.decoded(decoding.decompressed(raw), self._encoding))
+                for index, line, piece in plain_text.parted(pieces, separator):
+                    if index not in broken and (skip := self._check(line, piece)):
+                        broken[index] = skip
+        first = next(pieces := self._guarded(decoding.pieces(stream)))
+        self.notes = plain_text.notes(self.file, first[1], self.data)
+        parts = plain_text.parted(itertools.chain([first], pieces), separator)
+        for index, document in itertools.groupby(parts, lambda part: part[0]):
+            yield broken.get(index) or Document(self._checked(document))
 
-    def _checked_pieces(self, stream: io.TextIOWrapper) -> Iterator[str]:
-        for line, piece in decoding.pieces(stream):
+    def _checked(self, parts: Iterator[plain_text.Part]) -> Iterator[str]:
+        for _, line, piece in parts:
             self._check(line, piece)
             yield piece
 
@@ -136,34 +157,24 @@ class Reader:
 
     def _documents(self, found: records.Records) -> Iterator[Item]:
         for number, record in found:
-            if isinstance(record, records.Cells):
-                yield self._document(number, record)
+            if isinstance(record, dict):
+                try:
+                    examples = self._selection.examples(record, self._encoding)
+                except Unfit as unfit:
+                    yield self._broken(number, str(unfit))
+                    continue
+                for text, prompt in examples or [("", "")]:
+                    yield self._document(number, text, prompt)
+            elif isinstance(record, str):
+                yield self._document(number, record, "")
             else:
                 yield self._broken(number, *record) if record else Skip("not data", self._place(number))
 
-    def _document(self, number: int, cells: records.Cells) -> Item:
-        texts = []
-        for cell in cells:
-            text = cell.decode(self._encoding, errors="surrogateescape") if isinstance(cell, bytes) else cell
-            if not isinstance(text, str | None):
-                return self._broken(number, f"found {type(text).__name__}, not text. Check data.text_field")
-            if text and len(text) > records.MAX_RECORD_CHARS:
-                return self._broken(number, records.TOO_LONG)
-            if text and not decoding.is_unicode(text):
-                return self._not_unicode(number)
-            texts.append(text or "")
-        if not texts[0] or texts[0].isspace():
+    def _document(self, number: int, text: str, prompt: str) -> Item:
+        if len(text) > records.MAX_RECORD_CHARS or len(prompt) > records.MAX_RECORD_CHARS:
+            return self._broken(number, records.TOO_LONG)
+        if not (decoding.is_unicode(text) and decoding.is_unicode(prompt)):
+            return self._not_unicode(number)
+        if not text or text.isspace():
             return Skip("empty", self._place(number))
-        return Document((texts[0],), texts[1])
-
-    def _tokens(self, stream: Any) -> Iterator[np.ndarray]:
-        """llm.c's files open with a header. nanoGPT's are bare 16-bit ids."""
-        require(decoding.decompressed(stream) is stream, f"{self.file.path} is compressed. Unpack token files first.")
-        header = np.frombuffer(stream.peek(12)[:12].ljust(12, b"\0"), "<i4").tolist()
-        dtype, size = np.dtype(_LLMC_DTYPES.get(header[0], "<u2")), self.file.size
-        whole = size % 2 == 0
-        if header[0] in _LLMC_DTYPES:
-            whole = size == len(stream.read(1024)) + header[2] * dtype.itemsize
-        require(whole, f"{self.file.path} is cut short, or is no token file of nanoGPT or llm.c. Copy it again.")
-        while content := stream.read(decoding.READ_CHARS * dtype.itemsize):
-            yield np.frombuffer(content, dtype)
+        return Document((text,), prompt)

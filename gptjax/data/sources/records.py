@@ -1,16 +1,18 @@
-"""Streams the records of JSON, CSV and Parquet files, each as the cells that we use or as what is wrong with it."""
+"""Streams the records of JSON, CSV and line-by-line files, each as it stands or as what is wrong with it."""
 
 import csv
 import io
 import itertools
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 from gptjax.config.data import DataConfig
-from gptjax.data.sources.columns import choose_columns, csv_reader, find_header
+from gptjax.data.sources.choosing import Table, is_chat
+from gptjax.data.sources.columns import NO_HEADER, csv_reader, find_header
 from gptjax.data.sources.decoding import READ_CHARS
+from gptjax.data.sources.fields import SAMPLED, Numeral, Selection, is_string
 from gptjax.system import scopes
 
 MAX_RECORD_CHARS = 1 << 26
@@ -18,11 +20,7 @@ MAX_NESTING = 100
 TOO_LONG = f"the record is longer than the limit of {MAX_RECORD_CHARS:,} characters. Save long texts as text files"
 _TOO_DEEP = f"the record nests deeper than the limit of {MAX_NESTING} levels"
 _SPACE = re.compile(r"[\s\ufeff]*")
-
-
-class Cells(NamedTuple):
-    text: Any
-    prompt: Any = ""
+_JSON = json.JSONDecoder(strict=False, parse_float=Numeral)
 
 
 class Broken(NamedTuple):
@@ -31,8 +29,11 @@ class Broken(NamedTuple):
     """False if there is no telling where the next record begins."""
 
 
-Records = Iterator[tuple[int, Cells | Broken | None]]
+Records = Iterator[tuple[int, dict[str, Any] | str | Broken | None]]
 """Each after its line or row number. None stands for a title or a repeated header."""
+
+Choose = Callable[[Table], Selection]
+"""Hears of a file's fields before its first record, and says which of them are wanted."""
 
 _Values = Iterator[tuple[int, Any]]
 
@@ -58,21 +59,25 @@ def _bounded(values: _Values) -> _Values:
         yield error.args[0], Broken(TOO_LONG, skippable=False)
 
 
-def json_records(place: str, stream: io.TextIOWrapper, start: str, named_json: bool, data: DataConfig) -> Records:
+def line_records(stream: io.TextIOWrapper) -> Records:
+    lines = enumerate((line.lstrip("\ufeff").rstrip("\r\n") for line in _lines(stream)), 1)
+    return _bounded((number, line) for number, line in lines if line.strip())
+
+
+def json_records(stream: io.TextIOWrapper, start: str, named_json: bool, choose: Choose, data: DataConfig) -> Records:
     """`start`, the file's first characters, tells JSON Lines from JSON that spans lines."""
     start = start.lstrip()
     spans_lines = re.match(r"\[|\{\s*\n", start) or (named_json and re.match(r"[^\n]*[,\[{:]\s*\n", start))
     values = _json_values(stream) if spans_lines else _bounded(_json_lines(stream))
-    return cells_of(place, _unwrapped(values, data), data)
+    return object_records(_unwrapped(values, data), choose, data)
 
 
 def _json_lines(stream: io.TextIOWrapper) -> _Values:
-    decode = json.JSONDecoder(strict=False).decode
     for number, line in enumerate(_lines(stream), 1):
         line = line.lstrip("\ufeff")  # Joined files have a mark each.
         if line and not line.isspace():
             try:
-                yield number, decode(line)
+                yield number, _JSON.decode(line)
             except ValueError as error:
                 yield number, Broken(f"not valid JSON ({getattr(error, 'msg', error)})")
             except RecursionError:
@@ -80,8 +85,10 @@ def _json_lines(stream: io.TextIOWrapper) -> _Values:
 
 
 def _json_values(stream: io.TextIOWrapper) -> _Values:
-    """The elements of arrays, or objects that span lines, without holding the whole file."""
-    decode = json.JSONDecoder(strict=False).raw_decode
+    """The elements of arrays, or objects that span lines, without holding the whole file.
+
+    ijson would refuse the NaN that Python writes, and would turn half of a surrogate pair into other text.
+    """
     text, at, line, ended = "", 0, 1, False
     in_array = after_value = False
     while True:
@@ -95,7 +102,7 @@ def _json_values(stream: io.TextIOWrapper) -> _Values:
         try:
             if in_array and after_value:
                 raise json.JSONDecodeError("Expecting ',' or ']'", text, at)
-            value, end = decode(text, at)
+            value, end = _JSON.raw_decode(text, at)
         except RecursionError:
             yield line, Broken(_TOO_DEEP, skippable=False)
             return
@@ -120,33 +127,33 @@ def _unwrapped(values: _Values, data: DataConfig) -> _Values:
     first = list(itertools.islice(values, 2))
     if len(first) == 1 and isinstance(wrapper := first[0][1], dict):
         lists = [value for value in wrapper.values() if isinstance(value, list) and value]
-        has_text = (data.text_field or "text").casefold() in map(str.casefold, wrapper)
-        if len(lists) == 1 and isinstance(lists[0][0], dict) and not has_text:
+        if len(lists) == 1 and isinstance(lists[0][0], dict) and not _is_record(wrapper, lists[0][0], data):
             return ((first[0][0], record) for record in lists[0])
     return itertools.chain(first, values)
 
 
-def cells_of(place: str, values: _Values, data: DataConfig) -> Records:
-    """Of records that are dictionaries or bare strings. The first few settle which keys to use."""
-    first = list(itertools.islice(values, 16))
-    columns: tuple[str, str | None] | None = None
+def _is_record(outer: dict[str, Any], inner: dict[str, Any], data: DataConfig) -> bool:
+    keys, text = [key.casefold() for key in outer], (data.text_field or "text").casefold()
+    if text in keys or data.reading_rules == 1:
+        return text in keys
+    named = [name for name in (data.text_field, *(name for _, name in data.prompt_parts)) if name]
+    starts = {name.partition(".")[0] for name in named if name not in inner}
+    return is_chat(outer) or any(start in outer and start not in inner for start in starts)
+
+
+def object_records(values: _Values, choose: Choose, data: DataConfig) -> Records:
+    """Of values that are dictionaries or bare strings. The first few settle which fields to use."""
+    first, chosen = list(itertools.islice(values, SAMPLED)), False
     for number, value in itertools.chain(first, values):
         if isinstance(value, dict | list) and _too_deep(value):
             value = Broken(_TOO_DEEP)
         elif isinstance(value, dict):
-            if columns is None:
-                cells = [cell for _, v in first if isinstance(v, dict) for cell in v.items()] or value.items()
-                names = list(dict.fromkeys(name for name, _ in cells))
-                textual = [name for name, cell in cells if isinstance(cell, str | bytes)]
-                columns = choose_columns(place, names, textual, data)
-            try:
-                value = Cells(value[columns[0]], "" if columns[1] is None else value[columns[1]])
-            except KeyError as error:
-                keys = ", ".join(repr(key[:60]) for key in itertools.islice(value, 40))
-                value = Broken(f"the record has no {error}" + (f", only {keys}" if keys else ""))
-        elif isinstance(value, str) and not data.prompt_field:
-            value = Cells(value)
-        elif not isinstance(value, Broken):
+            if not chosen:
+                sample, chosen = [record for _, record in first if record and isinstance(record, dict)] or [value], True
+                names = list(dict.fromkeys(name for record in sample for name in record))
+                textual = [name for record in sample for name, cell in record.items() if is_string(cell)]
+                choose(Table(names, textual, [record for record in sample if not _too_deep(record)]))
+        elif not isinstance(value, Broken) and (data.has_prompts or not is_string(value)):
             value = Broken("the record is not a JSON object")
         yield number, value
 
@@ -160,9 +167,9 @@ def _too_deep(record: Any) -> bool:
     return True
 
 
-def csv_records(place: str, stream: io.TextIOWrapper, tabs_first: bool, data: DataConfig) -> Records:
+def csv_records(place: str, stream: io.TextIOWrapper, tabs_first: bool, choose: Choose, data: DataConfig) -> Records:
     with _long_cells():
-        yield from _bounded(_csv_rows(place, _lines(stream), "\t,;|" if tabs_first else ",;\t|", data))
+        yield from _bounded(_csv_rows(place, _lines(stream), "\t,;|" if tabs_first else ",;\t|", choose, data))
 
 
 @scopes.shared
@@ -173,18 +180,19 @@ def _long_cells() -> Iterator[None]:
     csv.field_size_limit(before)
 
 
-def _csv_rows(place: str, lines: Iterator[str], delimiters: str, data: DataConfig) -> Records:
+def _csv_rows(place: str, lines: Iterator[str], delimiters: str, choose: Choose, data: DataConfig) -> Records:
     head, size = [], 0
     while size < READ_CHARS and (line := next(lines, None)):
         head.append(line)
         size += len(line)
     if head and (declared := re.match(r'"?sep=(.)"?\W*$', head[0], re.IGNORECASE)):
         delimiters, head[0] = declared[1], "\n"
-    delimiter, spaced, titles, done, names, textual = find_header(place, head, delimiters, data)
+    delimiter, spaced, titles, done, names, body = header = find_header(place, head, delimiters, data)
     if not names:
         return
-    text, prompt = choose_columns(place, names, textual, data)
-    columns = {name: names.index(name) for name in (text, prompt) if name is not None}
+    sample = [dict(zip(names, row, strict=True)) for row in body[:SAMPLED]]
+    wanted = choose(Table(names, header.textual, sample, NO_HEADER * data.csv_header)).columns
+    columns = {name: names.index(name) for name in wanted}
     reader = csv_reader(itertools.chain(head[done:], lines), delimiter, data, strict=True, skipinitialspace=spaced)
     yield from ((number, None) for number in titles)
     width = max(index for index, name in enumerate(names) if name.strip() or index in columns.values()) + 1
@@ -202,31 +210,10 @@ def _csv_rows(place: str, lines: Iterator[str], delimiters: str, data: DataConfi
             continue
         if not any(map(str.strip, row)):
             continue
-        if row[1:] == names[1:] and row[0].lstrip("\ufeff") == names[0]:  # As in joined files.
+        if data.csv_header and row[1:] == names[1:] and row[0].lstrip("\ufeff") == names[0]:  # As in joined files.
             yield number, None
         elif len(row) < width or any(map(str.strip, row[len(names) :])):
-            yield number, Broken(f"the header has {len(names)} cells and this record {len(row)}. Correct it")
+            whole = "header" if data.csv_header else "table"
+            yield number, Broken(f"the {whole} has {len(names)} cells and this record {len(row)}. Correct it")
         else:
-            yield number, Cells(row[columns[text]], "" if prompt is None else row[columns[prompt]])
-
-
-def parquet_records(place: str, stream: Any, data: DataConfig) -> Records:
-    """Reads only the columns that we use, a few megabytes at a time."""
-    import pyarrow
-    import pyarrow.parquet
-
-    try:
-        table = pyarrow.parquet.ParquetFile(stream, buffer_size=1 << 20, pre_buffer=False)
-        schema = table.schema_arrow
-        textual = [f.name for f in schema if re.match(r"(large_|dictionary<values=)*string", str(f.type))]
-        text, prompt = choose_columns(place, schema.names, textual, data)
-        columns, number = [text] if prompt is None else [text, prompt], itertools.count(1)
-        metadata = table.metadata
-        for group in range(table.num_row_groups):
-            about = metadata.row_group(group)
-            rows = min(1024, max(1, about.num_rows * (4 << 20) // max(1, about.total_byte_size)))
-            for batch in table.iter_batches(rows, [group], columns, use_threads=False):
-                for cells in zip(*(batch[name].to_pylist() for name in columns), strict=True):
-                    yield next(number), Cells(*cells)
-    except pyarrow.ArrowException as error:
-        raise OSError(error) from None
+            yield number, {name: row[index] for name, index in columns.items()}

@@ -21,7 +21,11 @@ OTHER = {
     **{"val_source": "held.txt", "val_fraction": 0.3, "max_tokens": 100, "max_val_tokens": 2, "fit_to_run": True},
     **{"format": "csv", "encoding": "cp1252", "text_field": "other", "prompt_field": "other", "csv_quotes": False},
     **{"skip_broken": True, "tokenizer": "unigram", "vocab_size": 300, "sample_chars": 99, "document_masks": True},
+    **{"prompt_template": "{other}: ", "separator": "\\n", "token_dtype": "uint32", "csv_header": False},
+    **{"end_token": "</s>"},
 }
+FIELDS = ("text_field", "prompt_field", "prompt_template")
+OF_THE_RUN = {"reading_rules", "packing", "max_lost_share"}  # They hold for any data, or only permit.
 WARNED = {"fit_to_run"}  # There is nothing left to prepare.
 
 
@@ -39,7 +43,7 @@ def sources(tmp_path, monkeypatch):
 def test_every_key_is_applied_to_prepared_data_or_refused(sources, capsys, mixed):
     where = {"mixture": ("prepared", "prepared")} if mixed else {}
     plain = prepared("prepared", **where).fingerprint
-    for key in {field.name for field in dataclasses.fields(DataConfig)} - NAMING - OF_THE_MACHINE:
+    for key in {field.name for field in dataclasses.fields(DataConfig)} - NAMING - OF_THE_MACHINE - OF_THE_RUN:
         changes = where | {key: OTHER[key]} | ({"max_tokens": 100} if key == "fit_to_run" else {})
         try:
             applied = prepared("prepared", **changes).fingerprint != plain
@@ -52,14 +56,15 @@ def test_every_key_is_applied_to_prepared_data_or_refused(sources, capsys, mixed
 @pytest.mark.parametrize(
     ("source", "refused"),
     [
-        ("a.txt", {"text_field", "prompt_field", "csv_quotes"}),
-        ("a.jsonl", {"csv_quotes"}),
-        ("a.bin", {"text_field", "prompt_field", "csv_quotes", "encoding"}),
+        ("a.txt", {*FIELDS, "token_dtype"}),
+        ("a.jsonl", {"separator", "token_dtype"}),
+        ("a.bin", {*FIELDS, "encoding", "separator"}),
     ],
 )
 def test_a_reading_key_changes_the_tokens_or_is_refused(sources, source, refused):
     plain = prepared(source).fingerprint
-    for key in ("text_field", "prompt_field", "csv_quotes", "encoding", "val_source", "val_fraction", "max_tokens"):
+    refused = refused | {"csv_quotes", "csv_header"}
+    for key in {*FIELDS, *refused, "encoding", "separator", "val_source", "val_fraction", "max_tokens"}:
         if key in refused:
             with pytest.raises(Error, match=f"data.{key}=.* has no effect, since {source}"):
                 prepared(source, **{key: OTHER[key]})

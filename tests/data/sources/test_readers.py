@@ -156,9 +156,9 @@ def test_any_unicode_survives_json_wherever_a_read_ends(tmp_path_factory, docume
         ("a.txt", "fine\ncafé\n".encode("cp1252"), r"a.txt, line 2: .*data.encoding", {"encoding": "cp1252"}),
         ("a.csv", "text\nfine\ncafé\n".encode("cp1252"), r"a.csv, line 3: .*data.encoding", {"encoding": "cp1252"}),
         ("a.txt", "a café".encode("utf-16-le"), "a.txt .*data.encoding=utf-16-le", {"encoding": "utf-16-le"}),
-        ("a.csv", "title,plot\nx,café\n", "data.text_field to one of: 'title', 'plot'", {"text_field": "Plot"}),
-        ("a.json", '{"a": "x", "b": "café"}', "data.text_field to one of: 'a', 'b'", {"text_field": "b"}),
-        ("a.parquet", as_parquet({"a": ["x"], "b": ["café"]}), "data.text_field .* 'a', 'b'", {"text_field": "b"}),
+        ("a.csv", "title,plot\nx,café\n", "title  'x'\n  plot   'café'", {"text_field": "Plot"}),
+        ("a.json", '{"a": "x", "b": "café"}', "a  'x'\n  b  'café'", {"text_field": "b"}),
+        ("a.parquet", as_parquet({"a": ["x"], "b": ["café"]}), "a  'x'\n  b  'café'", {"text_field": "b"}),
         ("a.tsv", 'text\n"So," a café\n', "a.tsv, line 2: .*data.csv_quotes=false", {"csv_quotes": False}),
         ("a.json", '{"n": 1, "of": ["café"]}', "data.format=text", {"format": "text"}),
     ],
@@ -175,7 +175,7 @@ def test_what_is_ambiguous_names_the_setting_that_settles_it(tmp_path, name, con
     [
         ("a.jsonl", '{"text": "one"}\n\n{"text": "cut\n{"text": "two"}\n', 3),
         ("a.jsonl", '{"text": "one"}\n{"other": "x"}\n{"text": "two"}\n', 2),
-        ("a.jsonl", '{"text": "one"}\n{"text": 7}\n{"text": "two"}\n', 2),
+        ("a.jsonl", '{"text": "one"}\n{"text": {"a": 7}}\n{"text": "two"}\n', 2),
         ("a.jsonl", '{"text": "one"}\n{"text": "\\ud800"}\n{"text": "two"}\n', 2),
         ("a.jsonl", '{"text": "one"}\n{"text": "x", "n": ' + "[" * 101 + "]" * 101 + '}\n{"text": "two"}', 2),
         ("a.jsonl", '{"text": "one"}\n' + "[" * 200_000 + '\n{"text": "two"}', 2),
@@ -183,7 +183,7 @@ def test_what_is_ambiguous_names_the_setting_that_settles_it(tmp_path, name, con
         ("a.csv", 'id,text,note\n1,one,"two\nlines"\n2,too,many,cells\n3,two,\n', 4),
         ("a.csv", 'id,text\n1,one\n2,"a"b\n3,two\n', 3),
     ],
-    ids=["cut", "key", "number", "surrogate", "deep", "very deep", "array", "cells", "quotes"],
+    ids=["cut", "key", "object", "surrogate", "deep", "very deep", "array", "cells", "quotes"],
 )
 def test_a_broken_record_stops_or_is_counted(tmp_path, name, content, line):
     path = save(tmp_path / name, content)
@@ -258,8 +258,7 @@ def test_token_files_of_nanogpt_and_llmc_keep_their_ids_and_split(tmp_path):
         prepared(tmp_path / "nano", tokenizer="bpe")
 
 
-def test_zstd_with_a_long_window_is_not_called_damaged(tmp_path):
+def test_zstd_may_have_a_long_window(tmp_path):
     """RFC 8878: the magic number, no flags, a window of 2**31 bytes, and one last, raw block of 2 bytes."""
     frame = b"\x28\xb5\x2f\xfd\x00" + bytes([(31 - 10) << 3]) + bytes([2 << 3 | 1, 0, 0]) + b"hi"
-    with pytest.raises(Error, match="zstd -d --long=31"):
-        documents_in(save(tmp_path / "a.txt.zst", frame))
+    assert documents_in(save(tmp_path / "a.txt.zst", frame)) == ["hi"]
