@@ -7,6 +7,7 @@ from typing import Any
 
 from gptjax.cli import flags
 from gptjax.cli.output import print_json, print_table
+from gptjax.config.data import SOURCE_KEYS, DataConfig
 from gptjax.system import console
 from gptjax.system.errors import require
 
@@ -36,18 +37,23 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
         action=argparse.BooleanOptionalAction,
         help="keep prepared documents from seeing one another (default: as the run did)",
     )
-    parser.add_argument("--text_field", metavar="NAME", help="the column of --data that holds the text")
     parser.add_argument(
         "--num_fewshot", type=int, metavar="N", help="solved examples before each of a task's (default: its own)"
     )
+    reading = parser.add_argument_group("how --data is read (each is the data setting of that name: see docs/files.md)")
+    for key in SOURCE_KEYS:
+        # Messages spell these as `prepare` takes them.
+        switch: dict[str, Any] = {"nargs": "?", "const": "true"} if type(getattr(DataConfig, key)) is bool else {}
+        reading.add_argument(f"--{key}", f"--config.data.{key}", metavar="BOOL" if switch else "VALUE", **switch)
 
 
 def run(args: argparse.Namespace) -> None:
     from gptjax.inference import load
 
-    options = {key: getattr(args, key) for key in ("stride", "text_field", "document_masks")}
-    for key, value in options.items():
-        require(args.tasks is None or value is None, f"--{key} goes with --data, not --tasks. Leave it out.")
+    keys = ("stride", "document_masks", *SOURCE_KEYS)
+    options = {key: value for key in keys if (value := getattr(args, key)) is not None}
+    for key in options:
+        require(args.tasks is None, f"--{key} goes with --data, not --tasks. Leave it out.")
     require(args.data is None or args.num_fewshot is None, "--num_fewshot goes with --tasks, not --data. Leave it out.")
     lm = load(args.model, checkpoint=args.checkpoint, quantize=args.quantize, dtype=args.dtype or "float32")
     if args.tasks is None:

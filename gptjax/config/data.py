@@ -16,6 +16,8 @@ READING_KEYS = (
     *("csv_quotes", "csv_header", "skip_broken"),
 )
 """The settings that say how a file becomes documents."""
+SOURCE_KEYS = (*READING_KEYS, "reading_rules", "tfds_dir")
+"""All that it takes to read a source, as evaluation does."""
 
 _ESCAPES = {"n": "\n", "t": "\t", "\\": "\\"}
 

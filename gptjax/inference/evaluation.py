@@ -7,15 +7,18 @@ from typing import Any
 
 import numpy as np
 
-from gptjax.config import DataConfig
+from gptjax.config import DataConfig, build
+from gptjax.config.data import SOURCE_KEYS
 from gptjax.config.training import DTYPES
-from gptjax.data import is_prepared, read_documents
+from gptjax.data import is_prepared
 from gptjax.data.loader import Figures, bits_per_byte
+from gptjax.inference.documents import Encoded, encoded_documents
 from gptjax.inference.evaluable import Evaluable
 from gptjax.inference.revalidation import Revalidation
 from gptjax.inference.scoring import Window, computing_in, score_groups, sliding_windows
 from gptjax.system import console
-from gptjax.system.errors import require, require_choice, require_count
+from gptjax.system.errors import did_you_mean, require, require_choice, require_count
+from gptjax.system.files import PathLike
 
 LONGEST_DEFAULT_WINDOW = 1024  # For a model that no run of ours trained.
 LARGEST_LIMIT = 10**15
@@ -48,6 +51,14 @@ class Evaluation:
         return dataclasses.asdict(self)[name]
 
 
+def source_settings(source: PathLike, settings: dict[str, Any]) -> DataConfig:
+    """None leaves a setting at its default."""
+    for key in settings:
+        require(key in SOURCE_KEYS, f"{key} is no setting of how a source is read.{did_you_mean(key, SOURCE_KEYS)}")
+    given = {key: value for key, value in settings.items() if value is not None}
+    return build(DataConfig, {"source": source, **given}, "data.")
+
+
 def evaluate(
     lm: Evaluable,
     data: DataConfig,
@@ -66,13 +77,17 @@ def evaluate(
     require_choice("dtype", dtype or DTYPES[0], DTYPES)
 
     if is_prepared(data.source):
-        require(data.text_field is None, f"{data.source} is prepared, so it has no columns. Leave text_field out.")
+        for key in SOURCE_KEYS:
+            unset = getattr(data, key) == getattr(DataConfig, key)
+            require(unset, f"{data.source} is prepared, so no file of it is read again. Leave {key} out.")
         again = Revalidation(lm, data.source, limit, width, step, masks, dtype)
         figures, masks, dtype, notes = again.score(), again.masks, again.dtype, again.notes()
     else:
         require(masks is not False, "Documents of a text never see one another. To pack them, prepare the text first.")
         masks, dtype = True, dtype or lm.model.execution.dtype
-        figures, notes = _score_text(lm, data, limit, width, step, dtype), []
+        notes = ["Of prompts and answers, only the answers are scored."] * data.has_prompts
+        figures = _score_text(lm, encoded_documents(lm.tokenizer, data, notes), limit, width, step, dtype)
+        require(figures.tokens, f"There is no text in {data.source}. Check the source.")
         if lm.measure:
             notes.append(
                 "This is not the run's own measure: it scores the text as given, each document alone. For the "
@@ -97,42 +112,50 @@ def checked_window(lm: Evaluable, window: int | None) -> int:
     return width
 
 
-def _score_text(lm: Evaluable, data: DataConfig, limit: int | None, width: int, stride: int, dtype: str) -> Figures:
+def _score_text(
+    lm: Evaluable, documents: Iterable[Encoded], limit: int | None, width: int, stride: int, dtype: str
+) -> Figures:
     nats, tokens, size, model = 0.0, 0, 0, computing_in(lm.causal_model, dtype)
-    documents = ((lm.opening_token, lm.tokenizer.encode_pieces(pieces)) for pieces in read_documents(data))
     with console.Progress("Evaluating", limit) as progress:
 
         def report(count: int) -> None:
             progress.update(tokens + count, f"{tokens + count:,} tokens")
 
-        for batch in _batches(_windows(documents, limit or math.inf, width, stride)):
+        for batch in _batches(_windows(documents, lm.opening_token, limit or math.inf, width, stride)):
             [scores] = score_groups(model, lm.params, [batch], report)
             nats -= float(scores.log_probs.sum(dtype=np.float64))
             tokens += len(scores.log_probs)
             size += int(lm.tokenizer.token_bytes[np.concatenate([w.tokens[-w.scored :] for w in batch])].sum())
-    require(tokens, f"There is no text in {data.source}. Check the source.")
-    return Figures(nats / tokens, bits_per_byte(lm.tokenizer, nats, size), tokens, size, None)
+    return Figures(nats / max(tokens, 1), bits_per_byte(lm.tokenizer, nats, size), tokens, size, None)
 
 
-def _windows(
-    documents: Iterable[tuple[int, Iterable[np.ndarray]]], limit: float, width: int, stride: int
-) -> Iterator[Window]:
-    """Documents do not see one another. Holds only the end of a document, however long that is."""
-    for opening, pieces in documents:
-        tokens, first = [opening], 1
-        for ids in pieces:
-            taken = ids[: int(min(len(ids), limit))].tolist()
-            tokens, limit = tokens + taken, limit - len(taken)
-            for window in list(sliding_windows(tokens, first, width, stride))[:-1]:  # The last may yet grow.
-                first += window.scored
-                yield window
-            spent = max(0, first - width - 1)
-            tokens, first = tokens[spent:], first - spent
-            if not limit:
-                break
-        yield from sliding_windows(tokens, first, width, stride)
+def _windows(documents: Iterable[Encoded], opening: int, limit: float, width: int, stride: int) -> Iterator[Window]:
+    """Documents do not see one another. A pair has the windows of its whole text, but scores only its answer."""
+    for pieces, prompt in documents:
+        unscored = len(prompt)
+        for tokens, scored in _slide([opening, *prompt], pieces, limit, width, stride):
+            scored, unscored = max(0, scored - unscored), max(0, unscored - scored)
+            limit -= scored
+            if scored:
+                yield Window(tokens, scored)
         if not limit:
             return
+
+
+def _slide(tokens: list[int], pieces: Iterable[np.ndarray], limit: float, width: int, stride: int) -> Iterator[Window]:
+    """Over `tokens` and up to `limit` more. Holds only the end of a document, however long that is."""
+    first = 1
+    for ids in pieces:
+        taken = ids[: int(min(len(ids), limit))].tolist()
+        tokens, limit = tokens + taken, limit - len(taken)
+        for window in list(sliding_windows(tokens, first, width, stride))[:-1]:  # The last may yet grow.
+            first += window.scored
+            yield window
+        spent = max(0, first - width - 1)
+        tokens, first = tokens[spent:], first - spent
+        if not limit:
+            break
+    yield from sliding_windows(tokens, first, width, stride)
 
 
 def _batches(windows: Iterable[Window]) -> Iterator[list[Window]]:

@@ -1,6 +1,7 @@
 """Reads a source as passages: whole documents, or stretches of long ones, that tokenize independently."""
 
 import hashlib
+import itertools
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
@@ -67,14 +68,24 @@ def read_documents(data: DataConfig) -> Iterator[Iterable[str]]:
     files = [file for source in data.mixture or [data.source] for file in find_files(source, data)]
     for file in files:
         require(file.skip or file.format != "tokens", f"{file.path} holds tokens. Name a source of text.")
-        items = passages(Reader(file, data))
-        for item in items:
-            if isinstance(item, Passage) and item.opens:
-                yield (item.prompt + item.text,) if item.closes else _long_document(item, items)
+        for document in documents(Reader(file, data)):
+            assert isinstance(document, Document)
+            pieces = iter(document.pieces)
+            yield itertools.chain([document.prompt + next(pieces)], pieces)
+
+
+def documents(reader: Reader) -> Iterator[Document | np.ndarray]:
+    """What a file holds, less all that preparing skips. Finish each document before asking for the next."""
+    items = passages(reader)
+    for item in items:
+        if isinstance(item, np.ndarray):
+            yield item
+        elif isinstance(item, Passage) and item.opens:
+            yield Document((item.text,) if item.closes else _long_document(item, items), item.prompt)
 
 
 def _long_document(first: Passage, rest: Iterator[Passage | Skip | np.ndarray]) -> Iterator[str]:
-    yield first.prompt + first.text
+    yield first.text
     for item in rest:
         assert isinstance(item, Passage)
         yield item.text
