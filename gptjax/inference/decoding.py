@@ -1,7 +1,7 @@
 """Extends a batch of token lists: a prefill, then a compiled loop over a cache updated in place."""
 
 import functools
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import jax
 import jax.numpy as jnp
@@ -21,10 +21,10 @@ class Decoder:
     """The state of one batch. The caller may clear a row's `active` flag between bursts."""
 
     def __init__(
-        self, model: Model, params: Params, prompts: list[list[int]], limit: int, end_id: int | None = None
+        self, model: Model, params: Params, prompts: list[list[int]], limit: int, end_id: int | Sequence[int] | None = None
     ) -> None:
         self._model, self._params, self._limit, self._platform = model, params, limit, model.execution.platform
-        self._end_id = np.int32(-1 if end_id is None else end_id)
+        self._ends_E = np.array(-1 if end_id is None else end_id, np.int32, ndmin=1)
         context, rows = model.config.context_length, power_of_two(len(prompts))
         self._windows = [prompt[-context:] for prompt in prompts] + [[0] for _ in range(rows - len(prompts))]
         needed = max(map(len, self._windows)) + limit
@@ -36,7 +36,7 @@ class Decoder:
             self._params = jax.tree.map(_joined, params, is_leaf=lambda weight: isinstance(weight, Int8))
 
     def run(self, sampler: Sampler, first_sample: int, burst: int) -> Iterator[list[list[int]]]:
-        """Yields each row's new tokens, without the end token: at most `burst` at a time, or on a GPU the longest."""
+        """Yields each row's new tokens, without an end token: at most `burst` at a time, or on a GPU the longest."""
         caches = _empty(self._model, len(self._windows), self._slots)
         burst = LONGEST_BURST if self._platform == "gpu" else min(burst, LONGEST_BURST)
         context, count, stale = self._model.config.context_length, 0, True
@@ -74,7 +74,7 @@ class Decoder:
         samples_B = np.arange(len(self._windows), dtype=np.uint32) + first_sample
         rows = tokens_B, positions_B, self.active.copy(), samples_B
         chooser = sampler.without_branches() if self._platform == "gpu" else sampler
-        return decode, self._model, self._params, caches, rows, chooser, count, steps, self._end_id
+        return decode, self._model, self._params, caches, rows, chooser, count, steps, self._ends_E
 
     def _piece(self, caches: Caches, start: int) -> tuple:
         """The program that caches a piece of all but each row's last token, and its arguments. Padding is -1."""
@@ -121,9 +121,9 @@ def _decode(
     sampler: Sampler | BranchlessSampler,
     count: int,
     steps: int,
-    end_id: int,
+    ends_E: jax.Array,
 ) -> tuple[jax.Array, Caches]:
-    """Up to `steps` tokens a row, then -1. Stops early once every row has met the end token, except on a GPU.
+    """Up to `steps` tokens a row, then -1. Stops early once every row has met an end token, except on a GPU.
 
     There the host would have to read after each token whether to go on, so the loop's length is fixed.
     """
@@ -136,7 +136,7 @@ def _decode(
         text = {"positions_BT": _inside(model, positions_B + index)[:, None], "segments_BT": padding_B1}
         x_B1D, head, caches = model.forward(params, tokens_B[:, None], caches=caches, **text)
         tokens_B = sampler.choose(head.logits(x_B1D)[:, 0], samples_B, count + index)
-        active_B &= (tokens_B != end_id) & (index < steps)
+        active_B &= (tokens_B[:, None] != ends_E).all(axis=1) & (index < steps)
         return index + 1, active_B, tokens_B, out_BT.at[:, index].set(jnp.where(active_B, tokens_B, -1)), caches
 
     state = 0, active_B, tokens_B, jnp.full((len(tokens_B), LONGEST_BURST), -1), caches

@@ -107,7 +107,7 @@ class LanguageModel:
         batch_size: int = 8,
         **unknown: Any,
     ) -> str | list[str]:
-        """The continuation of a prompt, or of each in a list, up to the end token or a `stop` string.
+        """The continuation of a prompt, or of each in a list, up to an end token or a `stop` string.
 
         Temperature 0 is greedy. Without a seed, each call draws afresh.
         """
@@ -142,11 +142,12 @@ class LanguageModel:
     def score(self, texts: str | Sequence[str], *, first: bool = False, window: int | None = None) -> Any:
         """For each text, the log-probability of each token after the first. Past `window` tokens, it slides.
 
-        With `first`, the first token is scored too, as what follows `opening_token`.
+        A text follows `start_tokens`. With `first`, its first token is scored too, as what follows `opening_token`.
         """
-        width, opening = evaluation.checked_window(self, window), [self.opening_token] if first else []
+        width, opening = evaluation.checked_window(self, window), [self.opening_token] if first else self.start_tokens
         encoded = [opening + self.tokenizer.encode(text) for text in _texts(texts)]
-        groups = [list(scoring.sliding_windows(tokens, 1, width, max(1, width // 2))) for tokens in encoded]
+        unscored = len(opening) + (not first)
+        groups = [list(scoring.sliding_windows(tokens, unscored, width, max(1, width // 2))) for tokens in encoded]
         results = [scores.log_probs for scores in scoring.score_groups(self.causal_model, self.params, groups)]
         return results[0] if isinstance(texts, str) else results
 
@@ -244,7 +245,7 @@ class LanguageModel:
     def _continue(
         self, prompts: list[list[int]], limit: int, sampler: Sampler, stops: list[str], first: int, burst: int
     ) -> Iterator[tuple[int, str]]:
-        decoder = Decoder(self._decoding_model, self.params, prompts, int(limit), self.tokenizer.eos_id)
+        decoder = Decoder(self._decoding_model, self.params, prompts, int(limit), self.tokenizer.end_ids)
         continuations = [Continuation(self.tokenizer, prompt, stops) for prompt in prompts]
         for news in decoder.run(sampler, first, burst):
             for row, continuation in enumerate(continuations):

@@ -79,10 +79,10 @@ class Blueprint:
         return layer.init(key, *self._stand_in(self.model, batch)).get("params", {})
 
     def _stand_in_for_frozen(self, name: str, batch: Batch) -> tuple:
-        from gptjax.storage.models import open_model  # Few runs need all that it imports.
+        from gptjax.storage.models import open_for_run  # Few runs need all that it imports.
 
         if name not in self.frozen:
-            self.frozen[name] = open_model(name)
+            self.frozen[name] = open_for_run(name, self.config.data)
         theirs, ours, T = self.frozen[name].config, self.config.model, batch.inputs_BT.shape[1]
         require(
             theirs.vocab_size == ours.vocab_size,

@@ -8,7 +8,9 @@ from typing import NamedTuple
 
 from safetensors import SafetensorError
 
+from gptjax.config.data import READING_RULES, DataConfig
 from gptjax.config.measure import Measure, from_settings
+from gptjax.data.tokenizers.borrowed import set_end_token
 from gptjax.storage.export.native import is_native, open_native, write_native
 from gptjax.storage.export.staging import whole_or_nothing
 from gptjax.storage.folders import ModelFolder
@@ -27,7 +29,7 @@ class Export(NamedTuple):
     bytes: int
 
 
-def open_model(model: PathLike, checkpoint: str | int = "latest") -> StoredModel:
+def open_model(model: PathLike, checkpoint: str | int = "latest", reading_rules: int = READING_RULES) -> StoredModel:
     """Reads the settings and the tokenizer. The weights wait until they are asked for."""
     name = os.fspath(model)
     require(name, "The model's name is empty. Give a folder, or a name on the Hugging Face Hub.")
@@ -37,8 +39,17 @@ def open_model(model: PathLike, checkpoint: str | int = "latest") -> StoredModel
         folder = ModelFolder(name)
         require(checkpoint == "latest", f"{name} is not a work directory, so it has no checkpoint {checkpoint}.")
         settings = read_json(folder.fetch("config.json"))
-        stored = open_native(folder) if is_native(settings) else open_hf(folder, settings)
+        stored = open_native(folder) if is_native(settings) else open_hf(folder, settings, reading_rules)
         return dataclasses.replace(stored, measure=from_settings(settings, name))
+
+
+def open_for_run(model: PathLike, data: DataConfig) -> StoredModel:
+    """With the tokenizer that a run's data gets from it."""
+    stored = open_model(model, reading_rules=data.reading_rules)
+    if data.reading_rules > 1:  # An export of version 0.1.0 keeps its start token beside the tokenizer.
+        stored.tokenizer.bound(stored.start_id, stored.tokenizer.eos_id)
+    set_end_token(stored.tokenizer, data)
+    return stored
 
 
 def _open_run(run: Workdir, checkpoint: str | int) -> StoredModel:
@@ -56,7 +67,8 @@ def _open_run(run: Workdir, checkpoint: str | int) -> StoredModel:
     def read(name: str, layer: int | None) -> Weight:
         return read_from(params(), name, layer)
 
-    return StoredModel(config, tokenizer, read, restore=functools.partial(run.read_params, checkpoint), measure=measure)
+    restore = functools.partial(run.read_params, checkpoint)
+    return StoredModel(config, tokenizer, read, start_id=tokenizer.start_id, restore=restore, measure=measure)
 
 
 def export_model(model: StoredModel, out: PathLike, format: str = "gptjax") -> Export:

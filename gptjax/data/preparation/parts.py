@@ -75,7 +75,7 @@ class Parts:
         val_fraction: float,
         limit: int | None,
     ) -> None:
-        self.folder, self.tokenizer, self.data = folder, tokenizer, data
+        self.folder, self.files, self.tokenizer, self.data = folder, files, tokenizer, data
         self.val_fraction, self.limit = val_fraction, limit
         self.dtype = token_dtype(tokenizer, prompts=data.has_prompts)
         self.done: dict[str, dict[str, Any]] = {}
@@ -154,11 +154,14 @@ class Parts:
         prompts = iter(tokenizer.encode_batch([passage.prompt for passage in found if passage.prompt]))
         encoded = iter(tokenizer.encode_batch([p.text for p in found], [p.context for p in found]))
         eos = np.array([] if tokenizer.eos_id is None else [tokenizer.eos_id], self.dtype)
+        start = np.array([] if tokenizer.start_id is None else [tokenizer.start_id], self.dtype)
         arrays = [eos[:0]]
         rows: list[tuple[Any, ...]] = []
         for item in batch.items:
             if isinstance(item, Passage):
-                ids = [next(prompts).astype(np.uint32) | UNSCORED] if item.prompt else []
+                ids = [start] if item.opens and len(start) else []
+                if item.prompt:
+                    ids = [unscored.astype(np.uint32) | UNSCORED for unscored in (*ids, next(prompts))]
                 ids += [next(encoded), eos] if item.closes else [next(encoded)]
                 size, held_out = item.measure(self.val_fraction)
                 arrays += ids
@@ -232,6 +235,7 @@ class Parts:
         about = {
             "examples": examples,
             "ends_group": batch.ends_group,
+            "prompts": bool(ids.max(initial=0) >= UNSCORED),
             "tokenizer": self.tokenizer.fingerprint,
         }
         self.done[batch.part] = tally(rows) | about

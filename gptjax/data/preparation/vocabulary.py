@@ -1,4 +1,4 @@
-"""Trains the tokenizers that come from the corpus itself, with the same result on every run."""
+"""Fits a tokenizer to a corpus: trains one, with the same result on every run, or checks one that is borrowed."""
 
 import collections
 import heapq
@@ -13,9 +13,10 @@ from gptjax.config.data import DataConfig
 from gptjax.data.preparation.passages import PASSAGE_CHARS, Passage, group_files, passages
 from gptjax.data.sources.file import File
 from gptjax.data.sources.readers import Reader
+from gptjax.data.tokenizers.borrowed import NO_END, how_to_end
 from gptjax.data.tokenizers.cutting import cut
 from gptjax.data.tokenizers.kinds import CharTokenizer, SentencePieceTokenizer, Tokenizer, WordTokenizer
-from gptjax.system.console import Progress, note, quantity
+from gptjax.system.console import Progress, note, quantity, warn
 from gptjax.system.errors import Error, require
 from gptjax.system.files import is_remote
 
@@ -23,6 +24,7 @@ _SNIPPET_CHARS = 2048
 _SAMPLED_GROUPS = 16
 _SAMPLED_REMOTE_CHARS = 256 << 20
 _CHARS_PER_TOKEN = 4  # A guess at how far into a source `max_tokens` reaches.
+_CHECKED_CHARS, _CHECKED_SNIPPETS = 8 << 20, 256
 
 
 def train_tokenizer(sources: list[list[File]], validation: list[File], data: DataConfig) -> Tokenizer:
@@ -34,6 +36,41 @@ def train_tokenizer(sources: list[list[File]], validation: list[File], data: Dat
             "that made them, such as openai-community/gpt2.",
         )
     return TRAINERS[data.tokenizer](sources, validation, data)
+
+
+def require_suited(tokenizer: Tokenizer, sources: list[list[File]], data: DataConfig) -> None:
+    """Refuses a borrowed tokenizer that would run documents together, or lose much of a sample of any source."""
+    if data.reading_rules == 1 or tokenizer.kind in (data.tokenizer, "char"):  # That one refuses what it lacks.
+        return
+    joins = tokenizer.eos_id is None and data.end_token != NO_END
+    for files in sources if joins or not tokenizer.lossless else ():
+        if texts := [file for file in files if not file.skip and file.format != "tokens"]:
+            sample = list(_candidates(texts, data, _CHECKED_CHARS))
+            require(
+                not joins or sum(passage.opens for passage in sample) < 2,
+                "The tokenizer names no end token, so nothing would tell one document from the next. "
+                + how_to_end(tokenizer),
+            )
+            _require_kept(tokenizer, sample, texts[0].path + " and the files with it" * (len(texts) > 1), data)
+
+
+def _require_kept(tokenizer: Tokenizer, sample: list[Passage], where: str, data: DataConfig) -> None:
+    """Lost are the characters that decoding doesn't give back: unknown ones, and those that are folded or dropped."""
+    snippets = [snippet.strip() for p in sample for snippet in cut([p.prompt + p.text], _SNIPPET_CHARS)]
+    snippets = random.Random(0).sample(snippets, min(len(snippets), _CHECKED_SNIPPETS))
+    lost: collections.Counter[str] = collections.Counter()
+    for snippet, ids in zip(snippets, tokenizer.encode_batch(snippets), strict=True):
+        lost += collections.Counter(snippet) - collections.Counter(tokenizer.decode(ids))
+    if lost:
+        share = lost.total() / sum(map(len, snippets))
+        commonest = ", ".join(repr(character) for character, _ in lost.most_common(5))
+        finding = f"loses {100 * share:.3g}% of the characters in a sample of {where}, most often {commonest}."
+        require(
+            share <= data.max_lost_share,
+            f"The tokenizer {finding} Use one that knows this text, such as data.tokenizer=bpe, or accept the loss "
+            f"with --config.data.max_lost_share={math.ceil(100 * share) / 100:g}.",
+        )
+        warn(f"the tokenizer {finding}")
 
 
 def _read(files: list[File], data: DataConfig, chars: float = math.inf) -> Iterator[Passage]:
@@ -76,7 +113,7 @@ def _train_char(sources: list[list[File]], validation: list[File], data: DataCon
     return CharTokenizer("".join(sorted(characters)), eos=documents > 1)
 
 
-def _candidates(files: list[File], data: DataConfig) -> Iterator[Passage]:
+def _candidates(files: list[File], data: DataConfig, most: float = math.inf) -> Iterator[Passage]:
     """The passages to sample from: all of a small source, and evenly spaced files of a large one."""
     reach = (data.max_tokens or math.inf) * _CHARS_PER_TOKEN
     groups = group_files(files)
@@ -86,7 +123,7 @@ def _candidates(files: list[File], data: DataConfig) -> Iterator[Passage]:
     if is_remote(files[0].path):
         reach = min(reach, max(_SAMPLED_REMOTE_CHARS, data.sample_chars))
     for index in range(count):
-        yield from _read(groups[index * len(groups) // count], data, max(reach, PASSAGE_CHARS) / count)
+        yield from _read(groups[index * len(groups) // count], data, max(min(reach, most), PASSAGE_CHARS) / count)
 
 
 def _sample(sources: list[list[File]], data: DataConfig) -> tuple[list[str], int, bool]:

@@ -1,142 +1,20 @@
-"""Every kind of tokenizer behind one interface, and their stored form."""
+"""Every kind of tokenizer."""
 
 import array
-import hashlib
 import itertools
 import json
 import re
-import string
-from collections.abc import Iterable, Iterator, Sequence
-from functools import cached_property
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from gptjax.data.tokenizers import gpt2_encoding
-from gptjax.data.tokenizers.cutting import cut
-from gptjax.system.checksums import sealed
-from gptjax.system.errors import Error, require
-from gptjax.system.files import PathLike, as_path, write_atomic, write_json
+from gptjax.data.tokenizers.base import CONTEXT_CHARS, DESCRIPTION, FORMAT_VERSION, Tokenizer  # noqa: F401  Released here.
+from gptjax.system.errors import Error
 
-FORMAT_VERSION = 1
-DESCRIPTION = "gptjax_tokenizer.json"
 SPACE_MARK = "\u2581"  # How SentencePiece spells a space.
 _BYTE_PIECE = re.compile(r"<0x[0-9A-F]{2}>")
-
-# The libraries slow down, and take hundreds of bytes a character, on long texts.
-_CHUNK_CHARS = 8192
-CONTEXT_CHARS = 16
-# What normalisers fold and vocabularies lack: case, whitespace, accents, compatibility forms and rare scripts.
-_PROBE = f"A  b\tc\r\n\n {string.printable[:94]} É \ufb01 \uff21 Жук 龘 ᚠ \U00010000 \U0001f9a4 z"
-
-
-class Tokenizer:
-    """Turns text into ids and back.
-
-    `eos_id` follows each document, and is None where there is no such token. `token_bytes` holds the UTF-8
-    bytes that each token stands for, 0 for special tokens.
-    """
-
-    kind: str
-    eos_id: int | None
-    token_bytes: np.ndarray
-
-    @property
-    def vocab_size(self) -> int:
-        return len(self.token_bytes)
-
-    @cached_property
-    def lossless(self) -> bool:
-        """Whether the ids tell all of a text. If not, a loss leaves out what they hide, and gives no bits a byte."""
-        if self.kind not in ("sentencepiece", "huggingface"):
-            return self.kind != "word"  # It drops the whitespace, and may have `<unk>`.
-        try:
-            return self.decode(self.encode(_PROBE)).removeprefix(" ") == _PROBE
-        except Exception:  # The tokenizers library raises nothing narrower for a character that it lacks.
-            return False
-
-    def encode(self, text: str) -> list[int]:
-        """Adds no special tokens, and takes text that spells one as ordinary text."""
-        try:
-            text.encode()
-        except UnicodeEncodeError as error:
-            raise Error(f"The text holds {text[error.start]!r}, which is not Unicode. Remove it.") from None
-        return self._encode([text])[0].tolist()
-
-    def decode(self, ids: Iterable[int]) -> str:
-        """Leaves out special tokens."""
-        numbers = [int(number) for number in ids]
-        for number in (min(numbers, default=0), max(numbers, default=0)):
-            require(0 <= number < self.vocab_size, f"Token {number} is not within 0 to {self.vocab_size - 1}.")
-        return self._decode([number for number in numbers if self.token_bytes[number]])
-
-    def encode_batch(self, texts: Sequence[str], contexts: Sequence[str] | None = None) -> list[np.ndarray]:
-        """The ids of each text, which continues its context if it has one. Threads may call this at once."""
-        chunks = [
-            [(context[-CONTEXT_CHARS:], text)] if len(text) <= _CHUNK_CHARS else list(_chunks([text], context))
-            for text, context in zip(texts, contexts or [""] * len(texts), strict=True)
-        ]
-        encoded = self._encode_chunks([chunk for group in chunks for chunk in group])
-        return [next(encoded) if len(g) == 1 else np.concatenate([*itertools.islice(encoded, len(g))]) for g in chunks]
-
-    def encode_pieces(self, pieces: Iterable[str]) -> Iterator[np.ndarray]:
-        """Streams the ids of one text of any length."""
-        chunks = _chunks(pieces)
-        while batch := list(itertools.islice(chunks, 32)):
-            yield np.concatenate(list(self._encode_chunks(batch)))
-
-    def _encode_chunks(self, chunks: list[tuple[str, str]]) -> Iterator[np.ndarray]:
-        if self.kind not in ("sentencepiece", "huggingface"):
-            yield from self._encode([chunk for _, chunk in chunks])
-            return
-        # Others' tokenizers may mark the start of a text. A chunk is encoded after the characters before it,
-        # whose ids are then dropped, so that only the true start is marked.
-        joined = self._encode([context + chunk for context, chunk in chunks])
-        leads = iter(self._encode([context for context, _ in chunks if context]))
-        for (context, chunk), ids in zip(chunks, joined, strict=True):
-            if context:
-                lead = next(leads)
-                ids = ids[len(lead) :] if np.array_equal(ids[: len(lead)], lead) else self._encode_apart(chunk)
-            yield ids
-
-    def _encode_apart(self, chunk: str) -> np.ndarray:
-        """For a chunk whose first token would join the one before: after a context that it can't join."""
-        for context in ("\n", "0"):
-            lead, ids = self._encode([context, context + chunk])
-            if len(lead) and np.array_equal(ids[: len(lead)], lead):
-                return ids[len(lead) :]
-        return self._encode([chunk])[0]
-
-    @cached_property
-    def fingerprint(self) -> str:
-        description, files = self._stored()
-        digest = hashlib.sha256(json.dumps([self.kind, self.eos_id, description]).encode())
-        for content in files.values():
-            digest.update(content)
-        return digest.hexdigest()[:32]
-
-    def save(self, folder: PathLike) -> None:
-        description, files = self._stored()
-        for name, content in files.items():
-            write_atomic(as_path(folder) / name, content)
-        description = {"kind": self.kind, "vocab_size": self.vocab_size, "eos_id": self.eos_id, **description}
-        write_json(as_path(folder) / DESCRIPTION, sealed({"format_version": FORMAT_VERSION, **description}))
-
-    def _encode(self, texts: list[str]) -> list[np.ndarray]:
-        raise NotImplementedError
-
-    def _decode(self, ids: list[int]) -> str:
-        raise NotImplementedError
-
-    def _stored(self) -> tuple[dict[str, Any], dict[str, bytes]]:
-        """What to add to the description, and the files that go beside it."""
-        return {}, {}
-
-
-def _chunks(pieces: Iterable[str], context: str = "") -> Iterator[tuple[str, str]]:
-    for chunk in cut(pieces, _CHUNK_CHARS):
-        yield context[-CONTEXT_CHARS:], chunk
-        context = chunk
 
 
 class ByteTokenizer(Tokenizer):
@@ -208,13 +86,18 @@ class WordTokenizer(Tokenizer):
 
 
 class SentencePieceTokenizer(Tokenizer):
-    """A SentencePiece model: `kind` is `bpe` or `unigram` for those we train, else `sentencepiece`."""
+    """A SentencePiece model: `kind` is `bpe` or `unigram` for those we train, else `sentencepiece`.
 
-    def __init__(self, proto: bytes, kind: str = "sentencepiece") -> None:
+    `added` are the tokens that follow its own: each one's text, and whether it is special.
+    """
+
+    def __init__(self, proto: bytes, kind: str = "sentencepiece", added: Sequence[tuple[str, bool]] = ()) -> None:
         import sentencepiece
 
-        self.kind, self.proto = kind, proto
-        self.processor = model = sentencepiece.SentencePieceProcessor(model_proto=proto)
+        self.kind, self.proto, self.added = kind, proto, added
+        self.processor = model = sentencepiece.SentencePieceProcessor(model_proto=self._extended() if added else proto)
+        self.named = {model.id_to_piece(number): number for number in range(len(model)) if model.is_control(number)}
+        self.named |= {name: len(model) - len(added) + index for index, (name, _) in enumerate(added)}
         self.eos_id = model.eos_id() if model.eos_id() >= 0 else None
         sizes = [len(p.replace(SPACE_MARK, " ").encode()) for p in model.id_to_piece(list(range(len(model))))]
         self.token_bytes = np.array(sizes)
@@ -224,9 +107,24 @@ class SentencePieceTokenizer(Tokenizer):
         # SentencePiece would read a literal space mark as a space, so our models spell it in bytes.
         self._mark = np.array([model.piece_to_id(f"<0x{b:02X}>") for b in SPACE_MARK.encode()], np.int32)
 
+    def parsed(self) -> Any:
+        from sentencepiece import sentencepiece_model_pb2
+
+        return sentencepiece_model_pb2.ModelProto.FromString(self.proto)  # type: ignore[attr-defined]
+
+    def _extended(self) -> bytes:
+        model = self.parsed()
+        for name, special in self.added:
+            piece = model.pieces.add(piece=name.replace(" ", SPACE_MARK))
+            piece.type = piece.CONTROL if special else piece.USER_DEFINED
+        return model.SerializeToString()
+
     def _encode(self, texts: list[str]) -> list[np.ndarray]:
         encoded = self._encode_plainly(texts)
+        matched = tuple(name for name, special in self.added if not special)
         for index, text in enumerate(texts):
+            if text.startswith(matched) and self.processor.id_to_piece(int(encoded[index][0])) == SPACE_MARK:
+                encoded[index] = encoded[index][1:]  # transformers marks the start of a text only before a word.
             if self.kind != "sentencepiece" and SPACE_MARK in text:
                 spans = self._encode_plainly(text.split(SPACE_MARK))
                 encoded[index] = np.concatenate([ids for span in spans for ids in (self._mark, span)][1:])
@@ -239,7 +137,7 @@ class SentencePieceTokenizer(Tokenizer):
         return self.processor.decode(ids) if ids else ""
 
     def _stored(self) -> tuple[dict[str, Any], dict[str, bytes]]:
-        return {}, {"sentencepiece.model": self.proto}
+        return {"added": self.added} if self.added else {}, {"sentencepiece.model": self.proto}
 
 
 class HuggingFaceTokenizer(Tokenizer):
@@ -252,6 +150,7 @@ class HuggingFaceTokenizer(Tokenizer):
         self.backend = self._encoder = tokenizers.Tokenizer.from_buffer(definition)
         spec = json.loads(definition)
         added = self.backend.get_added_tokens_decoder()
+        self.named = {token.content: number for number, token in sorted(added.items())}
         if spec["model"].get("unk_id") is not None:
             # A unigram model lists its special tokens among its pieces, where plain text would match them.
             for token in spec["added_tokens"]:
@@ -259,8 +158,11 @@ class HuggingFaceTokenizer(Tokenizer):
                     token["content"] = spec["model"]["vocab"][token["id"]][0] = f" {token['content']}\uffff"
             self._encoder = tokenizers.Tokenizer.from_str(json.dumps(spec))
         self._encoder.encode_special_tokens = True
-        self._encoder.no_truncation()
-        self._encoder.no_padding()
+        for each in (self.backend, self._encoder):
+            each.no_truncation()
+            each.no_padding()
+        if spec["model"].get("dropout"):  # It would split a word differently each time.
+            self._encoder.model.dropout = None
         self._gpt2 = gpt2_encoding.gpt2_encoder(spec)
 
         byte_level = '"ByteLevel"' in json.dumps([spec.get("decoder"), spec.get("pre_tokenizer")])

@@ -1,18 +1,20 @@
 """Loads a tokenizer from wherever users keep one: our folders, Hugging Face's, the Hub, or a single file."""
 
 import os
+from typing import Any
 
 from etils import epath
 
+from gptjax.config.data import READING_RULES, DataConfig
 from gptjax.data.sources import hub
+from gptjax.data.tokenizers import borrowed
+from gptjax.data.tokenizers.base import DESCRIPTION, FORMAT_VERSION, Tokenizer
+from gptjax.data.tokenizers.conventions import FILES, MORE_TEMPLATES, Conventions
 from gptjax.data.tokenizers.kinds import (
-    DESCRIPTION,
-    FORMAT_VERSION,
     ByteTokenizer,
     CharTokenizer,
     HuggingFaceTokenizer,
     SentencePieceTokenizer,
-    Tokenizer,
     WordTokenizer,
 )
 from gptjax.system.bucket import reaching
@@ -20,12 +22,24 @@ from gptjax.system.checksums import is_broken
 from gptjax.system.errors import Error, require
 from gptjax.system.files import PathLike, as_path, read_json
 
-_SENTENCEPIECE_FILES = ("tokenizer.model", "spiece.model", "sentencepiece.model")
-_SETTINGS_FILES = ("tokenizer_config.json", "special_tokens_map.json", "config.json")
-_HUB_FILES = ["tokenizer.json", "vocab.json", "merges.txt", *_SENTENCEPIECE_FILES, *_SETTINGS_FILES, "tokenizer/*"]
+_HUB_FILES = [
+    *borrowed.VOCABULARY_FILES,
+    "vocab.json",
+    *borrowed.MODEL_FILES,
+    *FILES,
+    f"{MORE_TEMPLATES}/*",
+    "tokenizer/*",
+]
 
 
-def load_tokenizer(model: PathLike) -> Tokenizer:
+def borrow_tokenizer(model: PathLike, data: DataConfig) -> Tokenizer:
+    """As data with these settings is tokenized."""
+    tokenizer = load_tokenizer(model, reading_rules=data.reading_rules)
+    borrowed.set_end_token(tokenizer, data)
+    return tokenizer
+
+
+def load_tokenizer(model: PathLike, *, reading_rules: int = READING_RULES) -> Tokenizer:
     """The tokenizer of a work directory, an export, a Hugging Face folder or Hub name, or in a file."""
     name, path = os.fspath(model), as_path(model)
     with reaching(name):
@@ -36,9 +50,9 @@ def load_tokenizer(model: PathLike) -> Tokenizer:
         path = as_path(hub.download_files(name, _HUB_FILES, "tokenizer"))
     try:
         if path.is_dir():
-            return _load_folder(path)
+            return _load_folder(path, reading_rules)
         if path.suffix.lower() == ".json":
-            return _load_hugging_face(path.read_bytes(), path.parent)
+            return borrowed.read(path, reading_rules)
         return SentencePieceTokenizer(path.read_bytes())
     except Error:
         raise
@@ -46,30 +60,26 @@ def load_tokenizer(model: PathLike) -> Tokenizer:
         raise Error(f"Cannot read a tokenizer from {name} ({error}). Check the path, or restore it.") from None
 
 
-def _load_folder(folder: epath.Path) -> Tokenizer:
+def _load_folder(folder: epath.Path, rules: int) -> Tokenizer:
     for place in (folder / "tokenizer", folder):
         if (place / DESCRIPTION).exists():
             return _load_saved(place)
-    if (folder / "tokenizer.json").exists():
-        return _load_hugging_face((folder / "tokenizer.json").read_bytes(), folder)
-    for name in _SENTENCEPIECE_FILES:
-        if (folder / name).exists():
-            return SentencePieceTokenizer((folder / name).read_bytes())
-    require(
-        (folder / "merges.txt").exists(),
-        f"{folder} holds no tokenizer. Name a work directory, an export or a Hugging Face model's folder.",
-    )
-    from tokenizers import ByteLevelBPETokenizer
-
-    backend = ByteLevelBPETokenizer(str(folder / "vocab.json"), str(folder / "merges.txt"))
-    backend.add_special_tokens([name for name in ["<|endoftext|>"] if backend.token_to_id(name) is not None])
-    return _load_hugging_face(backend.to_str().encode(), folder)
+    found = [folder / name for name in borrowed.VOCABULARY_FILES if (folder / name).exists()]
+    require(found, f"{folder} holds no tokenizer. Name a work directory, an export or a Hugging Face model's folder.")
+    return borrowed.read(found[0], rules)
 
 
 def _load_saved(folder: epath.Path) -> Tokenizer:
     saved = read_json(folder / DESCRIPTION, FORMAT_VERSION)
     fix = 'Restore it from a copy. If you changed it on purpose, delete its key "checksum".'
     require(not is_broken(saved), f"{folder / DESCRIPTION} does not match its checksum. {fix}")
+    tokenizer = _of_kind(saved, folder)
+    tokenizer.bound(saved.get("start_id"), saved["eos_id"])
+    tokenizer.conventions = Conventions(**saved.get("conventions", {}))
+    return tokenizer
+
+
+def _of_kind(saved: dict[str, Any], folder: epath.Path) -> Tokenizer:
     kind, eos = saved["kind"], saved["eos_id"] is not None
     if kind == "byte":
         return ByteTokenizer()
@@ -79,18 +89,4 @@ def _load_saved(folder: epath.Path) -> Tokenizer:
         return WordTokenizer(saved["words"], saved["unk_id"] is not None, eos)
     if kind == "huggingface":
         return HuggingFaceTokenizer((folder / "tokenizer.json").read_bytes(), saved["eos_id"])
-    return SentencePieceTokenizer((folder / "sentencepiece.model").read_bytes(), kind)
-
-
-def _load_hugging_face(definition: bytes, folder: epath.Path) -> Tokenizer:
-    """Finds the end token: by the name or the id that the settings give it, else by its usual names."""
-    tokenizer = HuggingFaceTokenizer(definition, None)
-    settings = [read_json(folder / name) for name in _SETTINGS_FILES if (folder / name).exists()]
-    given = [s.get(key) for key in ("eos_token", "eos_token_id") for s in settings]
-    for token in [*given, "<|endoftext|>", "</s>", "[SEP]"]:
-        token = token["content"] if isinstance(token, dict) else token[0] if isinstance(token, list) else token
-        number = tokenizer.backend.token_to_id(token) if isinstance(token, str) else token
-        if number is not None and 0 <= number < tokenizer.vocab_size:
-            tokenizer.eos_id = number
-            break
-    return tokenizer
+    return SentencePieceTokenizer((folder / "sentencepiece.model").read_bytes(), kind, saved.get("added", ()))

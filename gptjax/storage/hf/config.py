@@ -169,5 +169,8 @@ def to_hf(config: ModelConfig, start_id: int | None, end_id: int | None) -> dict
     settings |= {theirs: ours[key] for theirs, (key, _) in _KEYS[kind].items()}
     activation = next((theirs for theirs, mlp in _ACTIVATIONS.items() if mlp == c.mlp), "silu")
     dropouts = {"embd_pdrop": c.dropout, "resid_pdrop": c.dropout, "attn_pdrop": 0.0}
-    particular = {"activation_function": activation, **dropouts} if classic else {"hidden_act": activation}
+    particular: dict[str, Any] = (
+        {"activation_function": activation, **dropouts} if classic else {"hidden_act": activation}
+    )
+    particular |= {"n_ctx": c.context_length} if classic else {}  # llama.cpp's converter reads this older name.
     return {**settings, **particular, "bos_token_id": end_id if start_id is None else start_id, "eos_token_id": end_id}

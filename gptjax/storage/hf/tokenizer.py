@@ -1,4 +1,4 @@
-"""Makes tokenizers give the same ids here and in transformers: writes tokenizer.json, and finds the start token."""
+"""Writes a tokenizer for transformers: a model's own as it came, and any other so that it gives the same ids."""
 
 from pathlib import Path
 from typing import Any
@@ -6,6 +6,8 @@ from typing import Any
 import tokenizers
 from tokenizers import Regex, decoders, models, normalizers, pre_tokenizers, processors
 
+from gptjax.data.tokenizers.borrowed import starting_with
+from gptjax.data.tokenizers.conventions import ADDED, SETTINGS, SPECIALS
 from gptjax.data.tokenizers.kinds import (
     SPACE_MARK,
     ByteTokenizer,
@@ -15,36 +17,46 @@ from gptjax.data.tokenizers.kinds import (
     Tokenizer,
     WordTokenizer,
 )
-from gptjax.storage.folders import ModelFolder
 from gptjax.system.errors import Error, require
-from gptjax.system.files import read_json, write_json
+from gptjax.system.files import write_atomic, write_json
 
 _END = "<|endoftext|>"
-
-
-def start_token(tokenizer: Tokenizer, folder: ModelFolder) -> int | None:
-    """The token that transformers puts before every text, if it puts one."""
-    if isinstance(tokenizer, HuggingFaceTokenizer):
-        marked = tokenizer.backend.encode("a")
-        return marked.ids[0] if marked.special_tokens_mask[:1] == [1] else None
-    if isinstance(tokenizer, SentencePieceTokenizer) and tokenizer.processor.bos_id() >= 0:
-        settings = folder.find("tokenizer_config.json")
-        return tokenizer.processor.bos_id() if settings and read_json(settings).get("add_bos_token") else None
-    return None
+_LENT_SETTINGS = (
+    *("bos_token", "pad_token", "unk_token", "additional_special_tokens", "extra_special_tokens", "chat_template"),
+)
 
 
 def write_hf_tokenizer(tokenizer: Tokenizer, folder: Path, context_length: int, start_id: int | None) -> None:
+    conventions, files = tokenizer.conventions, tokenizer.conventions.files
+    extended = isinstance(tokenizer, SentencePieceTokenizer) and tokenizer.added  # transformers converts it itself.
+    if SETTINGS in files and (conventions.model is not None or extended):
+        assert isinstance(tokenizer, HuggingFaceTokenizer | SentencePieceTokenizer)
+        content = tokenizer.definition if isinstance(tokenizer, HuggingFaceTokenizer) else tokenizer.proto
+        write_atomic(folder / str(conventions.vocabulary_file), content)
+    else:
+        _write_converted(tokenizer, folder, context_length, start_id)
+        files = {name: text for name, text in files.items() if name not in (SETTINGS, SPECIALS, ADDED)}
+    for name, text in files.items():
+        write_atomic(folder / name, text.encode())
+
+
+def _write_converted(tokenizer: Tokenizer, folder: Path, context_length: int, start_id: int | None) -> None:
+    conventions = tokenizer.conventions
     converted = _convert(tokenizer)
     # A borrowed tokenizer may wrap texts in tokens that this model never saw there.
     if converted.num_special_tokens_to_add(False):
         converted.post_processor = processors.Sequence([])
     converted.no_truncation()
     converted.no_padding()
-    settings: dict[str, Any] = {
+    if getattr(converted.model, "dropout", None):
+        converted.model.dropout = None
+    settings = {key: value for key, value in conventions.settings.items() if key in _LENT_SETTINGS}
+    settings |= {
         "tokenizer_class": "PreTrainedTokenizerFast",
         "model_max_length": context_length,
         "model_input_names": ["input_ids", "attention_mask"],
-        "split_special_tokens": True,  # Text that spells a special token is ordinary text.
+        # Text that spells a special token is ordinary text here. But that is how a chat template writes them.
+        "split_special_tokens": conventions.chat_template is None and conventions.model is None,
         "clean_up_tokenization_spaces": False,
     }
     if tokenizer.eos_id is not None:
@@ -53,9 +65,9 @@ def write_hf_tokenizer(tokenizer: Tokenizer, folder: Path, context_length: int, 
     if start_id is not None:
         start = settings["bos_token"] = converted.id_to_token(start_id)
         converted.add_special_tokens([start])
-        converted.post_processor = processors.TemplateProcessing([start, "$A"], special_tokens=[(start, start_id)])
+        converted.post_processor = starting_with(start, start_id)
     converted.save(str(folder / "tokenizer.json"), pretty=False)
-    write_json(folder / "tokenizer_config.json", settings)
+    write_json(folder / SETTINGS, settings)
 
 
 def _convert(tokenizer: Tokenizer) -> tokenizers.Tokenizer:
@@ -87,13 +99,11 @@ def _convert(tokenizer: Tokenizer) -> tokenizers.Tokenizer:
 
 def _from_sentencepiece(tokenizer: SentencePieceTokenizer) -> tokenizers.Tokenizer:
     """Pieces are written with real spaces, which leaves a literal space mark to be spelled in bytes."""
-    from sentencepiece import sentencepiece_model_pb2
-
-    proto: Any = sentencepiece_model_pb2.ModelProto.FromString(tokenizer.proto)  # type: ignore[attr-defined]
+    proto = tokenizer.parsed()
     trainer, cleaning, unk_id = proto.trainer_spec, proto.normalizer_spec, tokenizer.processor.unk_id()
     require(
         trainer.model_type in (trainer.BPE, trainer.UNIGRAM)
-        and not trainer.treat_whitespace_as_suffix
+        and not (trainer.treat_whitespace_as_suffix or tokenizer.added)
         and not any(piece.type in (piece.USER_DEFINED, piece.UNUSED) for piece in proto.pieces),
         "This SentencePiece model has user-defined pieces or a type that cannot be converted for transformers. "
         "Use --format=gptjax.",

@@ -11,13 +11,14 @@ from safetensors.numpy import save_file
 from gptjax.config import ModelConfig
 from gptjax.config.measure import as_settings
 from gptjax.data import load_tokenizer
+from gptjax.data.tokenizers.conventions import GENERATION, text_of
 from gptjax.model import WeightSpec
 from gptjax.storage.folders import ModelFolder, Tensors
 from gptjax.storage.hf.config import from_hf, to_hf
-from gptjax.storage.hf.tokenizer import start_token, write_hf_tokenizer
+from gptjax.storage.hf.tokenizer import write_hf_tokenizer
 from gptjax.storage.stored import StoredModel, part_specs
 from gptjax.system.errors import Error, require
-from gptjax.system.files import read_json, write_json
+from gptjax.system.files import as_path, read_json, write_json
 
 SHARD_BYTES = 2 * 2**30
 _WEIGHTS, _INDEX, _HEAD = "model.safetensors", "model.safetensors.index.json", "lm_head.weight"
@@ -77,11 +78,14 @@ def _places(config: ModelConfig, layer: int | None, bare: bool = False) -> dict[
     return {name: place(name, spec) for name, spec in part_specs(config, layer is not None).items()}
 
 
-def open_hf(folder: ModelFolder, settings: dict[str, Any]) -> StoredModel:
+def open_hf(folder: ModelFolder, settings: dict[str, Any], reading_rules: int) -> StoredModel:
     config = from_hf(settings, folder.name)
     if not folder.on_hub:
         _weight_files(folder)  # Here this is free, and missing weights matter more than a missing tokenizer.
-    tokenizer = load_tokenizer(folder.name)
+    tokenizer = load_tokenizer(folder.name, reading_rules=reading_rules)
+    if reading_rules > 1:
+        generation = folder.find(GENERATION)
+        tokenizer.conventions = tokenizer.conventions.with_model(settings, generation and text_of(as_path(generation)))
     # Tables are often padded to a round size. No text leads to those rows, so they are left behind.
     V, padding = tokenizer.vocab_size, config.vocabulary - tokenizer.vocab_size
     require(
@@ -112,9 +116,7 @@ def open_hf(folder: ModelFolder, settings: dict[str, Any]) -> StoredModel:
         weight = weight.T if place.transposed else weight[:V] if name in ("token_embedding", "head") else weight
         return weight if place.signs is None else weight * place.signs
 
-    return StoredModel(
-        dataclasses.replace(config, vocab_size=V), tokenizer, read, start_id=start_token(tokenizer, folder)
-    )
+    return StoredModel(dataclasses.replace(config, vocab_size=V), tokenizer, read, start_id=tokenizer.start_id)
 
 
 def _weight_files(folder: ModelFolder) -> list[str]:
@@ -145,6 +147,9 @@ def write_hf(model: StoredModel, folder: Path) -> None:
     """Holds one shard of the weights at a time."""
     require(not model.quantization, "transformers cannot load these int8 weights. Use --format=gptjax for int8.")
     settings = to_hf(model.config, model.start_id, model.tokenizer.eos_id)
+    for key, value in (model.tokenizer.conventions.model or {}).items():
+        # The padding token names a row of the table, and the rows beyond the tokenizer were left behind.
+        settings[key] = None if key == "pad_token_id" and (value or 0) >= model.config.vocabulary else value
     write_json(folder / "config.json", settings | as_settings(model.measure))
     write_hf_tokenizer(model.tokenizer, folder, model.config.context_length, model.start_id)
 
