@@ -5,10 +5,12 @@ Colab, it goes through that instead, and raises its errors. Its own switches for
 a path's brackets and stars for a pattern, even as it deletes, and leaves names that end in ~ out of a listing.
 """
 
+import base64
 import contextlib
 import fnmatch
 import functools
 import glob
+import hashlib
 import os
 from collections.abc import Iterator
 from typing import Any, Self
@@ -58,6 +60,20 @@ class BucketPath(gpath.PosixGPath):
         """In one request. What a failed upload through an open file leaves behind also crashes Python 3.12.1."""
         self._backend.fs(self).pipe_file(os.fspath(self), bytes(data))
         return len(data)
+
+    def publish(self, content: bytes) -> None:
+        """Writes, unless another process has written the same. An object takes only one write a second."""
+        client, path = self._backend.fs(self), os.fspath(self)
+        try:
+            stored = client.info(path).get("md5Hash", "")
+        except FileNotFoundError:
+            try:
+                client.pipe_file(path, content, mode="create")
+            except FileExistsError:
+                self.publish(content)
+        else:
+            if base64.b64decode(stored) != hashlib.md5(content, usedforsecurity=False).digest():
+                self.write_bytes(content)
 
     def write_text(self, data: str, *_: Any, **__: Any) -> int:
         self.write_bytes(data.encode())

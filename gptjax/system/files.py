@@ -70,8 +70,8 @@ def naming(path: PathLike) -> Iterator[None]:
 def write_atomic(path: PathLike, content: bytes) -> None:
     """After a crash the file holds either its old or its new content."""
     target = as_path(path)
-    if is_remote(target):  # A bucket's object appears only once it is complete.
-        target.write_bytes(content)
+    if isinstance(target, BucketPath):  # A bucket's object appears only once it is complete.
+        target.publish(content)
         return
     target.parent.mkdir(parents=True, exist_ok=True)
     partial = Path(target.parent, f".{target.name}.{uuid.uuid4().hex[:8]}.partial")
