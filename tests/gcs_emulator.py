@@ -4,6 +4,7 @@ Unlike gcp-storage-emulator, it honours `ifGenerationMatch`, on which TensorStor
 """
 
 import base64
+import gzip
 import hashlib
 import itertools
 import json
@@ -14,12 +15,17 @@ import time
 import uuid
 from datetime import UTC, datetime
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from importlib import metadata
 from urllib.parse import parse_qsl, unquote, urlsplit
 
 import pytest
+from packaging.version import Version
 
-# gcsfs reads this as it is imported. Left on, it asks the real service about each bucket, over gRPC.
-os.environ["GCSFS_EXPERIMENTAL_ZB_HNS_SUPPORT"] = "false"
+# Older releases of gcsfs's default class ask the real service about each bucket, over gRPC, whatever the emulator's
+# address. It reads this as it is imported.
+OLD_GCSFS = Version(metadata.version("gcsfs")) < Version("2026.12")
+if OLD_GCSFS:
+    os.environ["GCSFS_EXPERIMENTAL_ZB_HNS_SUPPORT"] = "false"
 
 PAGE = 1000
 ROUTE = re.compile(r"(/upload|/download)?/storage/v1/b/([^/]+)(/o)?/?([^/]*)(?:/(\w+)To(?:/b/(.+))?/o/(.+))?")
@@ -36,6 +42,8 @@ class Emulator(ThreadingHTTPServer):
         self.buckets, self.uploads, self.downloads = {}, {}, []
         # By bucket: a function of a request's method and path. It may sleep, or return a status and a message to fail.
         self.meddlers = {}
+        # By bucket, where the limit of one write a second to an object holds: the names of those that broke it.
+        self.hasty = {}
         self.lock, self.generations = threading.Lock(), itertools.count(time.time_ns() // 1000)
 
     def environment(self, empty_folder):
@@ -121,6 +129,10 @@ class Handler(BaseHTTPRequestHandler):
     def download(self, content, resource):
         self.extra |= {"x-goog-generation": resource["generation"], "x-goog-metageneration": 1}
         status, size = 200, len(content)
+        if resource.get("contentEncoding") == "gzip":
+            if "gzip" not in self.headers.get("Accept-Encoding", ""):
+                return status, gzip.decompress(content)  # Whole, whatever range was asked for.
+            self.extra["Content-Encoding"] = "gzip"
         if wanted := re.fullmatch(r"bytes=(\d*)-(\d*)", self.headers.get("Range", "")):
             start = int(wanted[1]) if wanted[1] else max(0, size - int(wanted[2]))
             stop = min(size, int(wanted[2]) + 1) if wanted[1] and wanted[2] else size
@@ -170,8 +182,8 @@ class Handler(BaseHTTPRequestHandler):
             mark = re.escape(self.headers.get_boundary().encode())
             end = rb"\r\n" if content.startswith(b"--" + self.headers.get_boundary().encode() + b"\r") else rb"\n"
             pattern = rb"\s*--M.*?EE(.*?)E--M.*?EE(.*)E--M--\s*".replace(b"E", end).replace(b"M", mark)
-            metadata, content = re.fullmatch(pattern, content, re.DOTALL).groups()
-            query = {**json.loads(metadata), **query}
+            about, content = re.fullmatch(pattern, content, re.DOTALL).groups()
+            query = {**json.loads(about), **query}
         return self.store(bucket, query["name"], content, query)
 
     def store(self, bucket, name, content, query):
@@ -181,6 +193,11 @@ class Handler(BaseHTTPRequestHandler):
         current = objects[name][1]["generation"] if name in objects else "0"
         if query.get("ifGenerationMatch", current) != current:
             return failure(412, "Precondition Failed")
+        if bucket in self.server.hasty and name in objects:
+            age = datetime.now(UTC) - datetime.fromisoformat(objects[name][1]["updated"])
+            if age.total_seconds() < 1:
+                self.server.hasty[bucket].append(name)
+                return failure(429, f"The object {bucket}/{name} exceeded the rate limit for object mutations.")
         now = datetime.now(UTC).isoformat(timespec="milliseconds").replace("+00:00", "Z")
         resource = {
             **{"kind": "storage#object", "bucket": bucket, "name": name, "size": str(len(content))},
@@ -188,6 +205,7 @@ class Handler(BaseHTTPRequestHandler):
             **{"timeCreated": now, "updated": now, "storageClass": "STANDARD"},
             "md5Hash": base64.b64encode(hashlib.md5(content).digest()).decode(),
             "crc32c": base64.b64encode(google_crc32c.value(content).to_bytes(4)).decode(),
+            **{key: query[key] for key in ["contentEncoding"] if key in query},
         }
         objects[name] = content, resource
         return 200, resource

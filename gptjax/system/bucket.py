@@ -9,11 +9,11 @@ from gptjax.system import scopes
 from gptjax.system.errors import Error, Outage
 
 
-def filesystem() -> Any:
+def filesystem(**options: Any) -> Any:
     import fsspec
 
     # Other hosts write to the bucket too, so a remembered listing goes stale. A zonal bucket's objects would stay open.
-    return fsspec.filesystem("gcs", use_listings_cache=False, finalize_on_close=True)
+    return fsspec.filesystem("gcs", use_listings_cache=False, finalize_on_close=True, **options)
 
 
 @scopes.shared

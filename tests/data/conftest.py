@@ -1,6 +1,8 @@
 """Gives each data test a cache of its own, and a web server or tiny parts where it asks."""
 
 import threading
+import time
+from types import SimpleNamespace
 
 import pytest
 from web_server import WebServer
@@ -34,6 +36,7 @@ def web(monkeypatch):
     monkeypatch.setenv("HF_ENDPOINT", server.url)
     monkeypatch.setenv("NO_PROXY", "127.0.0.1")
     monkeypatch.setattr(remote, "FIRST_WAIT_SECONDS", 0.0001)
+    monkeypatch.setattr("huggingface_hub.utils._http.time", SimpleNamespace(**vars(time) | {"sleep": lambda _: None}))
     yield server
     server.shutdown()
     server.server_close()

@@ -2,13 +2,19 @@
 
 import gzip
 import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
 from corpora import as_jsonl, as_parquet, contents, documents_in, prepared, prose, save, settings
+from gcs_emulator import OLD_GCSFS
 
 from gptjax import Error
 from gptjax.data import TrainLoader, open_corpus
+from gptjax.data.preparation import folders
+from gptjax.data.preparation.folders import claim
+from gptjax.data.sources import remote_files
+from gptjax.system.bucket import filesystem
 from gptjax.system.files import as_path
 
 DOCUMENTS = prose(200)
@@ -48,6 +54,25 @@ def test_a_bucket_is_a_source(bucket):
         prepared(f"{bucket}/none")
 
 
+def test_an_object_with_content_encoding_gzip_is_read_whole(bucket, monkeypatch):
+    def upload(name, text):  # As `gcloud storage cp --gzip-local-all` does.
+        encoding = {"content_encoding": "gzip"}
+        filesystem().pipe_file(f"{bucket}/{name}", content := gzip.compress(text.encode()), fixed_key_metadata=encoding)
+        return len(content)
+
+    size = upload("a.txt", text := " ".join(DOCUMENTS))
+    assert documents_in(f"{bucket}/a.txt") == [text]
+    assert documents_in(f"{bucket}/a.txt", reading_rules=1) == [text[:size]]
+    assert prepared(f"{bucket}/a.txt", reading_rules=1).bytes < prepared(f"{bucket}/a.txt").bytes == len(text)
+    monkeypatch.setattr(remote_files, "_FETCHED_BYTES", 1000)
+    assert upload("a.jsonl", as_jsonl(prose(2000))) > 2 << 16  # It takes several requests.
+    assert documents_in(f"{bucket}/a.jsonl") == prose(2000)
+
+
+def test_the_client_is_the_one_that_users_have(bucket):
+    assert type(filesystem()).__name__ == ("GCSFileSystem" if OLD_GCSFS else "ExtendedGcsFileSystem")
+
+
 def test_a_missing_bucket_gets_a_message(bucket, source):
     with pytest.raises(Error, match=f"{bucket}-none.*bucket's name"):
         prepared(source, f"{bucket}-none/data")
@@ -56,6 +81,23 @@ def test_a_missing_bucket_gets_a_message(bucket, source):
 def test_shares_on_a_bucket_give_the_same_bytes(bucket, gcs_server, source, tmp_path):
     prepared(source, tmp_path / "local")
     assert [prepared(source, f"{bucket}/data", (index, 2)).complete for index in (1, 0)] == [False, True]
+    assert objects(gcs_server, bucket, "data/") == contents(tmp_path / "local")
+
+
+@pytest.mark.slow
+def test_64_shares_that_start_together_write_no_object_twice_in_a_second(bucket, gcs_server, source, tmp_path):
+    gcs_server.hasty[bucket[5:]], waiting, started = [], threading.Barrier(64, timeout=60), threading.local()
+
+    def together(folder, key):
+        if not hasattr(started, "already"):  # Each has found the folder empty before any has written to it.
+            started.already = waiting.wait()
+        claim(folder, key)
+
+    prepared(source, tmp_path / "local", tokenizer="char")
+    with pytest.MonkeyPatch.context() as patch, ThreadPoolExecutor(64) as pool:
+        patch.setattr(folders, "claim", together)
+        list(pool.map(lambda index: prepared(source, f"{bucket}/data", (index, 64), tokenizer="char"), range(64)))
+    assert gcs_server.hasty[bucket[5:]] == []
     assert objects(gcs_server, bucket, "data/") == contents(tmp_path / "local")
 
 

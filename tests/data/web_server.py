@@ -20,6 +20,7 @@ class WebServer(ThreadingHTTPServer):
         self.ranges = self.etags = True
         self.drop_after = None  # Bytes of a file after which each connection breaks.
         self.limit_every = None  # Every n-th request is refused with 429.
+        self.refusals = []  # The statuses of the next answers, each with the header that the Hub always sends.
         self.count = self.sent = 0
 
     def handle_error(self, request, client_address):
@@ -40,7 +41,9 @@ class Handler(BaseHTTPRequestHandler):
     def do_GET(self):
         server, url = self.server, urlsplit(self.path)
         server.count += 1
-        if server.limit_every and server.count % server.limit_every == 0:
+        if server.refusals:
+            self.reply(server.refusals.pop(0), RateLimit='"resolvers";r=0;t=250')
+        elif server.limit_every and server.count % server.limit_every == 0:
             server.faults.append("limited")
             self.reply(429, RateLimit='"resolvers";r=0;t=0')
         elif tree := re.fullmatch(r"/api/datasets/([^/]+/[^/]+)/tree/main/?([^/]*)", url.path):

@@ -7,6 +7,9 @@ import pytest
 from runs import metrics
 
 import gptjax
+from gptjax.config import Config, TrainConfig
+from gptjax.run.tracking import tracker
+from gptjax.storage.run.workdir import Workdir
 
 OFFLINE = {"MODE": "offline", "ERROR_REPORTING": "false", "X_DISABLE_STATS": "true", "X_DISABLE_MACHINE_INFO": "true"}
 
@@ -28,6 +31,16 @@ def test_a_failing_service_does_not_cost_the_run(train, unbroken, tmp_path, monk
     train(tmp_path, train__wandb_project="p", train__stop_after=3)
     assert metrics(tmp_path) == metrics(unbroken)[:3]
     assert capsys.readouterr().err.count("no route") == 1
+
+
+def test_each_line_is_committed_as_it_is_logged(tmp_path, monkeypatch):
+    """Given a step, wandb holds a line back until the next one, unless it is told to commit."""
+    calls = []
+    run = types.SimpleNamespace(log=lambda _, **options: calls.append(options), finish=lambda exit_code: None)
+    monkeypatch.setitem(sys.modules, "wandb", types.SimpleNamespace(init=lambda **_: run, Settings=dict))
+    with tracker(Config(train=TrainConfig(wandb_project="p")), Workdir(tmp_path)) as log:
+        log({"step": 7, "loss": 1.0})
+    assert calls == [{"step": 7, "commit": True}]
 
 
 def logged(folder):

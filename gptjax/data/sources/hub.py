@@ -1,4 +1,4 @@
-"""Downloads models and tokenizers from the Hugging Face Hub, into its client's own cache."""
+"""Lists datasets on the Hugging Face Hub, and downloads models and tokenizers into its client's own cache."""
 
 import contextlib
 import re
@@ -14,6 +14,22 @@ def is_hub_name(name: str) -> bool:
     """For a name that is no path. Under a local folder such as runs/, a missing name is a slip, not a repository."""
     named = re.fullmatch(r"(\w[\w.-]*)(/[\w.-]+)?", name)
     return named is not None and not Path(named[1]).is_dir()
+
+
+def dataset_files(repository: str, revision: str, folder: str) -> Iterator[tuple[str, str, int, str]]:
+    """The path, URL, size and content hash of each file under `folder`."""
+    from huggingface_hub import HfApi, hf_api, hf_hub_url
+
+    endpoint, where = hub_endpoint(), dict[str, Any](repo_type="dataset", revision=revision)
+    try:
+        for file in HfApi(endpoint).list_repo_tree(repository, folder, recursive=True, **where):
+            if isinstance(file, hf_api.RepoFile):
+                yield file.path, hf_hub_url(repository, file.path, endpoint=endpoint, **where), file.size, file.blob_id
+    except Exception as error:
+        raise _kind_of(error)(
+            f"Cannot list {f'hf://datasets/{repository}/{folder}'.rstrip('/')} ({_cause(error)}). Check the name "
+            "and the connection. For a private or gated dataset, run `hf auth login` or set HF_TOKEN."
+        ) from None
 
 
 def download_file(repository: str, name: str) -> Path | None:
@@ -46,7 +62,7 @@ def download_files(repository: str, patterns: list[str], what: str) -> str:
 
 @contextlib.contextmanager
 def _asking(repository: str, what: str) -> Iterator[None]:
-    from huggingface_hub import constants, errors
+    from huggingface_hub import errors
 
     try:
         yield
@@ -58,8 +74,17 @@ def _asking(repository: str, what: str) -> Iterator[None]:
             "private model, run `hf auth login`."
         ) from None
     except Exception as error:  # Those of its HTTP and Xet libraries share no base class.
-        cause = str(error.__cause__ or error).strip().partition("\n")[0] or type(error).__name__
-        raise (Outage if may_pass(error) and not constants.HF_HUB_OFFLINE else Error)(
-            f"{repository} is no file or folder, and the Hugging Face Hub did not give its {what} ({cause}). Check "
-            "the name, the connection and the free space. To use only what is cached, set HF_HUB_OFFLINE=1."
+        raise _kind_of(error)(
+            f"{repository} is no file or folder, and the Hugging Face Hub did not give its {what} ({_cause(error)}). "
+            "Check the name, the connection and the free space. To use only what is cached, set HF_HUB_OFFLINE=1."
         ) from None
+
+
+def _kind_of(error: Exception) -> type[Error]:
+    from huggingface_hub import constants
+
+    return Outage if may_pass(error) and not constants.HF_HUB_OFFLINE else Error
+
+
+def _cause(error: Exception) -> str:
+    return str(error.__cause__ or error).strip().partition("\n")[0] or type(error).__name__

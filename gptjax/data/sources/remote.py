@@ -1,4 +1,4 @@
-"""Reads files over HTTP, and lists Hugging Face datasets, through dropped connections and rate limits."""
+"""Reads files over HTTP, through dropped connections and rate limits."""
 
 import errno
 import io
@@ -7,19 +7,16 @@ import re
 import socket
 import ssl
 import time
-from collections.abc import Iterator
 from typing import Any
-from urllib.parse import quote
 
 from gptjax.system.console import note
-from gptjax.system.errors import Error, Outage, require
+from gptjax.system.errors import Outage, require
 
 ATTEMPTS = 10
 FIRST_WAIT_SECONDS = 0.5  # It doubles with each failure in a row.
 _LONGEST_WAIT_SECONDS = 300
 _TIMEOUT_SECONDS = 60
 _READ_THROUGH_BYTES = 1 << 20
-_WAIT_HEADERS = ("Retry-After", "RateLimit")
 _NO_ROUTE = (errno.ENETDOWN, errno.ENETUNREACH, errno.EHOSTUNREACH)
 
 
@@ -81,9 +78,10 @@ def get(url: str, start: int | None = None, attempts: int = ATTEMPTS) -> Any:
         )
         if failures >= ATTEMPTS:
             raise Outage(f"{failure} Run the same command again later.")
-        # The Hub gives the wait in its RateLimit header.
-        asked = re.search(r"^(\d+) |;t=(\d+)", " ".join(response.headers.get(h, "") for h in _WAIT_HEADERS))
-        _wait(failures, float(asked[1] or asked[2]) if asked else 0)
+        asked = re.fullmatch(r"(\d+)", response.headers.get("Retry-After", ""))
+        if response.status_code == 429:  # The Hub's other answers also say when its window ends.
+            asked = asked or re.search(r";t=(\d+)", response.headers.get("RateLimit", ""))
+        _wait(failures, float(asked[1]) if asked else 0)
 
 
 def _wait(failures: int, asked: float = 0) -> None:
@@ -168,26 +166,3 @@ def total_size(response: Any) -> int | None:
     size = response.headers.get("Content-Range" if response.status_code == 206 else "Content-Length", "")
     size = size.rpartition("/")[2]
     return int(size) if size.isdigit() else None
-
-
-def hub_listing(repository: str, revision: str, folder: str) -> Iterator[tuple[str, str, int, str]]:
-    """The path, URL, size and content hash of each file under `folder` in a dataset on the Hub."""
-    import requests
-
-    revision = quote(revision, safe="")
-    url = f"{hub_endpoint()}/api/datasets/{repository}/tree/{revision}/{quote(folder, safe='')}".rstrip("/")
-    page, failures = f"{url}?recursive=true", 0
-    while page:
-        try:
-            with get(page, attempts=3) as response:
-                entries = response.json()
-        except requests.RequestException as error:
-            if (failures := failures + 1) == 3:
-                kind = Error if isinstance(error, ValueError) else Outage  # It came whole, but is no JSON.
-                raise kind(f"Cannot read the list of files at {url} ({error}). Try again later.") from None
-            continue
-        for entry in entries:
-            if entry["type"] == "file":
-                address = f"{hub_endpoint()}/datasets/{repository}/resolve/{revision}/{quote(entry['path'])}"
-                yield entry["path"], address, entry["size"], entry["oid"]
-        page = response.links.get("next", {}).get("url")

@@ -10,10 +10,11 @@ import tempfile
 from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
-from typing import BinaryIO
+from typing import Any, BinaryIO
 from urllib.parse import unquote
 
-from gptjax.data.sources import remote
+from gptjax.config.data import READING_RULES
+from gptjax.data.sources import hub, remote
 from gptjax.data.sources.file import File, is_hidden
 from gptjax.data.sources.local_files import open_file, sha256
 from gptjax.data.sources.outputs import Outputs
@@ -104,7 +105,7 @@ def hub_files(source: str) -> list[File]:
         folder = os.path.dirname(pattern)
     listing = {
         path: File(f"hf://datasets/{repository}/{path}", size, digest, partial(_open_url, url, size))
-        for path, url, size, digest in remote.hub_listing(repository, revision, folder)
+        for path, url, size, digest in hub.dataset_files(repository, revision, folder)
     }
     return _choose(pattern, listing)
 
@@ -113,17 +114,32 @@ def names_bucket(source: str) -> bool:
     return re.match(r"gs://[\w.-]+(/|$)", source) is not None
 
 
-def bucket_files(source: str, workdir: str | None = None) -> list[File]:
+def bucket_files(source: str, workdir: str | None = None, reading_rules: int = READING_RULES) -> list[File]:
     pattern = source.removeprefix("gs://").rstrip("/")
     require(names_bucket(source), f"{source} names no bucket. Write gs://BUCKET/PATH.")
     with reaching(source):
         listings = (filesystem().find(path, detail=True) for path in _readings(pattern))
         listing = {
-            path: File(f"gs://{path}", info["size"], f"{path} {info['generation']}", partial(_open_object, path))
+            path: _object(path, info, reading_rules)
             for path, info in next((found for found in listings if found), {}).items()
             if info["type"] == "file"
         }
         return _choose(pattern, listing, workdir)
+
+
+def _object(path: str, info: dict[str, Any], reading_rules: int) -> File:
+    size, stamp = info["size"], f"{path} {info['generation']}"
+    if info.get("contentEncoding") == "gzip" and reading_rules > 1:
+        return File(f"gs://{path}", size, f"{stamp} gzip", partial(_open_as_stored, path, size))
+    return File(f"gs://{path}", size, stamp, partial(_open_object, path))
+
+
+def _open_as_stored(path: str, size: int) -> BinaryIO:
+    """Left alone, the client unpacks what it gets, and then cuts that to the packed size."""
+    from fsspec.spec import AbstractBufferedFile
+
+    client = filesystem(session_kwargs={"auto_decompress": False})
+    return io.BufferedReader(AbstractBufferedFile(client, path, block_size=_FETCHED_BYTES, size=size), 1 << 16)
 
 
 def _open_object(path: str) -> BinaryIO:
