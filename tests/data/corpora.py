@@ -46,6 +46,15 @@ def as_parquet(columns, **options):
     return page.getvalue()
 
 
+def as_arrow(columns, writer="new_stream"):
+    import pyarrow.ipc
+
+    page, table = io.BytesIO(), pyarrow.table(columns)
+    with getattr(pyarrow.ipc, writer)(page, table.schema) as file:
+        file.write_table(table, max_chunksize=7)
+    return page.getvalue()
+
+
 def as_llmc(ids):
     """The layout of llm.c's dev/data/data_common.py: 256 int32 of header, then uint16 ids."""
     return np.array([20240520, 1, len(ids)] + [0] * 253, "<i4").tobytes() + np.array(ids, "<u2").tobytes()

@@ -51,7 +51,7 @@ def choose(place: str, table: Table, data: DataConfig) -> tuple[Selection, list[
         parts = chooser.prompt_for(text, *prompts.values())
         if more := [repr(".".join(path)) for path in parts if path not in prompts.values()]:
             problem = f"data.prompt_field leaves {', '.join(more)} of {place} out of the prompt."
-            advice = f"To keep it, give instead: {_pair(text, parts)}"
+            advice = f"To keep it, give in its place: {_pair(text, parts)}"
             if not data.text_field:
                 raise chooser.refusal(problem, advice, f"To leave it out, add: {flags(text_field='.'.join(text))}")
             notes.append(f"{problem} {advice}")
@@ -134,14 +134,14 @@ class _Chooser:
         prompt = self.prompt_for(answer) if answer else []
         if not prompt and len(strings) == 2 and not any(path[1:] for path in strings):
             prompt, answer = strings[:1], strings[1]
-        advice = [f"For one field as text, add, say: {flags(text_field='.'.join(self._longest()))}"]
+        advice = [f"For one field as text, name it, as in: {flags(text_field='.'.join(self._longest()))}"]
         if answer and prompt:
             advice.insert(0, f"For prompts and answers, add: {_pair(answer, prompt)}")
         may_be_text = not strings or len(self.table.records) == 1
         return advice + [self.table.hint] * bool(self.table.hint) + [whole] * may_be_text
 
     def refusal(self, problem: str, *advice: str) -> Error:
-        shown = {".".join(path)[:60]: values for path, values in list(self.values.items())[:_MOST_LISTED]}
+        shown = {repr(".".join(path)[:80])[1:-1]: values for path, values in list(self.values.items())[:_MOST_LISTED]}
         width = max(map(len, shown), default=0)
         lines = [
             f"  {name:{width}}  {', '.join(map(_sample, values[:2])) or '(empty)'}" for name, values in shown.items()

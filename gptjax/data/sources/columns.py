@@ -63,7 +63,7 @@ def _may_be_data(header: Header, data: DataConfig) -> bool:
         return False
     # With no column of numbers to go by, a name must be far shorter than what stands below it.
     words = statistics.median([len(row[0].split()) for row in header.body] or [0])
-    return not re.fullmatch(r"\w+( \w+){,2}", name := header.names[0].strip()) or words < 2 * len(name.split())
+    return not re.fullmatch(r"[\w-]+( [\w-]+){,2}", name := header.names[0].strip()) or words < 2 * len(name.split())
 
 
 def _reading(head: list[str], delimiter: str, spaced: bool, data: DataConfig) -> tuple[tuple[bool, bool, int], Header]:

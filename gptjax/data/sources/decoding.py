@@ -17,7 +17,6 @@ DAMAGE = (OSError, EOFError, UnicodeError, lzma.LZMAError, _XOPEN.zstd.ZstdError
 """What reading a damaged file raises."""
 
 _CONTROL = re.compile(r"[\x00-\x08\x0e-\x19]")
-_PZSTD = b"\x50\x2a\x4d\x18"  # pzstd opens a file with this frame, which xopen does not know.
 
 
 class _Stored(io.BufferedReader):
@@ -26,7 +25,11 @@ class _Stored(io.BufferedReader):
 
 def decompressed(raw: Any) -> Any:
     stored = _Stored(raw, 1 << 16)
-    stream: Any = xopen.xopen(stored, "rb", threads=0, format="zst" if stored.peek(4)[:4] == _PZSTD else None)
+    head = stored.peek(10)
+    if head.startswith(b"BZh") and head[4:10] != b"1AY&SY":  # Text, which xopen would take for bzip2.
+        return stored
+    pzstd = head.startswith(b"\x50\x2a\x4d\x18")  # It opens with a frame that xopen does not know.
+    stream: Any = xopen.xopen(stored, "rb", threads=0, format="zst" if pzstd else None)
     return stream if stream is stored else io.BufferedReader(stream, 1 << 16)
 
 

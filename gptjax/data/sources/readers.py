@@ -12,6 +12,7 @@ from gptjax.config.data import DataConfig, unescaped
 from gptjax.data.sources import choosing, decoding, plain_text, records, tables, token_files
 from gptjax.data.sources.fields import Fields, Selection, Unfit
 from gptjax.data.sources.file import File
+from gptjax.data.sources.json_records import json_records
 from gptjax.system.bucket import reaching
 from gptjax.system.errors import Error, require
 
@@ -104,7 +105,7 @@ class Reader:
     def _decoded(self, text: io.TextIOWrapper, start: str) -> Iterator[Item]:
         file, data = self.file, self.data
         if file.format == "json":
-            return self._documents(records.json_records(text, start, file.suffix == ".json", self._choose, data))
+            return self._documents(json_records(text, start, file.suffix == ".json", self._choose, data))
         if file.format in ("csv", "tsv"):
             return self._documents(records.csv_records(file.path, text, file.format == "tsv", self._choose, data))
         if file.format == "lines":

@@ -41,7 +41,7 @@ def _require_width(file: File, head: bytes, data: DataConfig) -> None:
     low, high = np.frombuffer(head, "<u2", len(head) // 4 * 2).reshape(-1, 2).max(axis=0, initial=0).tolist()
     if data.token_dtype is None and low and high <= low >> 12 and file.size % 4 == 0:
         raise Error(
-            f"{file.path} seems to hold 32-bit ids: read as 16-bit, every other one is at most {high}. "
+            f"{file.path} seems to hold 32-bit ids: read as 16-bit, every other one is at most {high}.\n"
             f"If so, add: {flags(token_dtype='uint32')}\nIf not, add: {flags(token_dtype='uint16')}"
         )
     require(

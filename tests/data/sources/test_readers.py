@@ -11,6 +11,7 @@ import pyarrow
 import pytest
 from corpora import (
     AWKWARD,
+    as_arrow,
     as_csv,
     as_jsonl,
     as_llmc,
@@ -26,7 +27,7 @@ from hypothesis import given, strategies
 
 from gptjax import Error
 from gptjax.data import read_documents
-from gptjax.data.sources import decoding, records
+from gptjax.data.sources import decoding, json_records, records
 
 DOCUMENTS = AWKWARD + prose(20)
 JSONL, CSV, TSV = as_jsonl(DOCUMENTS), as_csv(DOCUMENTS), as_csv(DOCUMENTS, "\t")
@@ -57,6 +58,16 @@ FORMS = {
     "a.jsonl.gz": gzip.compress(JSONL.encode()),
     "a.csv.zst": zstd(CSV),
     "two frames.jsonl.zst": zstd(JSONL[:500]) + zstd(JSONL[500:]),
+    "pzstd.jsonl.zst": b"\x50\x2a\x4d\x18\4\0\0\0size" + zstd(JSONL),
+    "two members.jsonl.gz": gzip.compress(JSONL[:500].encode()) + gzip.compress(JSONL[500:].encode()) + bytes(9),
+    "gzip by another name.jsonl": gzip.compress(JSONL.encode()),
+    "with NaN.json": json.dumps([{"text": text, "score": float("nan")} for text in DOCUMENTS]),
+    "raw tabs.json": ARRAY.replace("\\t", "\t"),
+    "stream.arrow": as_arrow({"text": DOCUMENTS}),
+    "stream.arrow.gz": gzip.compress(as_arrow({"text": DOCUMENTS})),
+    "file.feather": as_arrow({"id": range(len(DOCUMENTS)), "review": DOCUMENTS}, "new_file"),
+    "one column.csv": "".join('"{}"\n'.format(t.replace('"', '""')) for t in ["Full review", *DOCUMENTS]),
+    "tagged.jsonl": "".join(json.dumps({"review": t, "stars": 4, "tags": ["a"]}) + "\n" for t in DOCUMENTS),
     "a.json.bz2": bz2.compress(ARRAY.encode()),
     "a.tsv.xz": lzma.compress(TSV.encode()),
     "a.parquet.gz": gzip.compress(PARQUET),
@@ -132,6 +143,10 @@ def test_a_text_file_reads_like_the_clean_one(tmp_path, content, monkeypatch):
     assert documents_in(save(tmp_path / "a.txt", content)) == [TEXT]
 
 
+def test_text_that_opens_like_bzip2_is_text(tmp_path):
+    assert documents_in(save(tmp_path / "a.txt", "BZh9 opens a bzip2 file.")) == ["BZh9 opens a bzip2 file."]
+
+
 def test_a_lone_carriage_return_and_an_escaped_crlf_are_text(tmp_path):
     assert documents_in(save(tmp_path / "a.txt", "10%\r20%\r")) == ["10%\r20%\r"]
     assert documents_in(save(tmp_path / "a.jsonl", '{"text": "a\\r\\nb"}')) == ["a\r\nb"]
@@ -146,7 +161,7 @@ def test_any_unicode_survives_json_wherever_a_read_ends(tmp_path_factory, docume
     path = tmp_path_factory.getbasetemp() / "any.json"
     save(path, json.dumps([{"n": 1.5, "text": text} for text in documents], indent=indent, ensure_ascii=escaped))
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(records, "READ_CHARS", 3)
+        patch.setattr(json_records, "READ_CHARS", 3)
         assert documents_in(path) == documents
 
 
@@ -179,11 +194,12 @@ def test_what_is_ambiguous_names_the_setting_that_settles_it(tmp_path, name, con
         ("a.jsonl", '{"text": "one"}\n{"text": "\\ud800"}\n{"text": "two"}\n', 2),
         ("a.jsonl", '{"text": "one"}\n{"text": "x", "n": ' + "[" * 101 + "]" * 101 + '}\n{"text": "two"}', 2),
         ("a.jsonl", '{"text": "one"}\n' + "[" * 200_000 + '\n{"text": "two"}', 2),
+        ("a.json", '[{"text": "one"},\n{"text": "\\ud83d\\u0041"},\n{"text": "two"}]', 2),
         ("a.json", '[\n{"text": "one"},\n\n3,\n{"text": "two"}]', 4),
         ("a.csv", 'id,text,note\n1,one,"two\nlines"\n2,too,many,cells\n3,two,\n', 4),
         ("a.csv", 'id,text\n1,one\n2,"a"b\n3,two\n', 3),
     ],
-    ids=["cut", "key", "object", "surrogate", "deep", "very deep", "array", "cells", "quotes"],
+    ids=["cut", "key", "object", "surrogate", "deep", "very deep", "half a pair", "array", "cells", "quotes"],
 )
 def test_a_broken_record_stops_or_is_counted(tmp_path, name, content, line):
     path = save(tmp_path / name, content)
@@ -204,6 +220,9 @@ def test_a_broken_record_stops_or_is_counted(tmp_path, name, content, line):
         ("a.csv", "1,first words\n2,more words\n", "line 1 looks like data"),
         ("a.jsonl.gz", gzip.compress(JSONL.encode())[:-20], "Cannot read .*a.jsonl.gz"),
         ("a.txt.zst", zstd(JSONL)[:-20], "Cannot read .*a.txt.zst"),
+        ("a.txt.gz", gzip.compress(JSONL.encode())[:10] + b"\xff" * 99, "Cannot read .*a.txt.gz"),
+        ("a.txt.zst", zstd(JSONL)[:4] + b"\xff" * 99, "Cannot read .*a.txt.zst"),
+        ("a.arrow", FORMS["stream.arrow"][:-99], "Cannot read .*a.arrow"),
         ("a.parquet", PARQUET[:-20], "Cannot read .*a.parquet"),
         ("a.txt", TEXT.encode("utf-16")[:-1], "Cannot read .*a.txt"),
         ("a.docx", b"PK\x03\x04\x14\0\0\0\x08\0\xff\xfe", "a.docx is not text"),
@@ -228,18 +247,40 @@ def test_the_limit_on_a_record(tmp_path, monkeypatch, name, layout):
         documents_in(save(tmp_path / name, layout % ("x" * 900_000)))
 
 
-@pytest.mark.parametrize("name", ["one line.txt", "one line.json"])
-def test_a_file_on_one_line_is_streamed(tmp_path, name):
-    document = "word " * 20_000
-    path = save(tmp_path / name, json.dumps([document] * 300) if name.endswith("json") else document * 300)
+@pytest.mark.parametrize(
+    ("name", "layout", "options"),
+    [
+        ("a.txt", "".join, {}),
+        ("a.txt", lambda texts: "".join(texts[:150]) + "<|>" + "".join(texts[150:]), {"separator": "<|>"}),
+        ("a.json", json.dumps, {}),
+        ("a.json", lambda texts: json.dumps({"data": [{"text": text} for text in texts], "version": 2}), {}),
+        ("a.arrow", lambda texts: as_arrow({"text": texts}), {}),
+    ],
+    ids=["text", "separators", "array", "wrapped", "arrow"],
+)
+def test_a_file_on_one_line_is_streamed(tmp_path, monkeypatch, name, layout, options):
+    monkeypatch.setattr(json_records, "LONGEST_WHOLE_WRAPPER", 1 << 20)
+    path = save(tmp_path / name, layout(["word " * 20_000] * 300))
     tracemalloc.start()
     try:
-        size = sum(len(piece) for pieces in read_documents(settings(path)) for piece in pieces)
+        size = sum(len(piece) for pieces in read_documents(settings(path, **options)) for piece in pieces)
         peak = tracemalloc.get_traced_memory()[1]
     finally:
         tracemalloc.stop()
     assert size == 30_000_000
     assert peak < size / 3
+
+
+@pytest.mark.parametrize("indent", [None, 1])
+def test_a_long_object_around_the_records_reads_like_a_short_one(tmp_path, monkeypatch, indent):
+    monkeypatch.setattr(json_records, "READ_CHARS", 7)
+    monkeypatch.setattr(json_records, "LONGEST_WHOLE_WRAPPER", 100)
+    wrapper = {"about": {"year": 1}, "data": [{"text": text} for text in DOCUMENTS], "version": "2"}
+    assert documents_in(save(tmp_path / "a.json", json.dumps(wrapper, indent=indent))) == DOCUMENTS
+    with pytest.raises(Error, match="more follows the list of records"):
+        documents_in(save(tmp_path / "a.json", json.dumps(wrapper | {"test": [{"text": "a"}]}, indent=indent)))
+    with pytest.raises(Error, match="not valid JSON"):
+        documents_in(save(tmp_path / "a.json", json.dumps(wrapper, indent=indent)[:-1]))
 
 
 def test_token_files_of_nanogpt_and_llmc_keep_their_ids_and_split(tmp_path):
