@@ -4,9 +4,10 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from gptjax.config.data import READING_KEYS
 from gptjax.research.results import Run
 
-_READING = ("data.text_field", "data.prompt_field", "data.max_val_tokens")
+_READING = [f"data.{key}" for key in (*READING_KEYS, "max_val_tokens") if key != "skip_broken"]
 _SPLITTING = ("data.source", "data.mixture", "data.val_fraction", "data.max_tokens")
 
 
@@ -53,6 +54,8 @@ def caveats(runs: Sequence[Run]) -> list[str]:
         "To compare the models, give gptjax eval one --window.": differ(lambda r: r.settings["train.sequence_length"]),
         "only some runs are validated with data.document_masks, which alone changes a loss. To compare the models, "
         "give gptjax eval --document_masks.": differ(masks) and not one_corpus,
+        "only some runs keep their examples whole (data.packing), so they are validated in different windows and "
+        "their losses do not compare.": differ(lambda run: run.data.get("packing", "stream")),
         "the runs' objectives differ, so their losses may not compare.": (
             differ(lambda run: run.settings.get("train.objective"))
         ),

@@ -32,7 +32,9 @@ def training_tokens(data: DataConfig) -> Size | None:
         files = [file for source in sources for file in find_files(source, data) if not file.skip]
     except Error:  # A plan needs no data.
         return limit
-    if any(file.format in ("parquet", "tokens") or not file.name.lower().endswith(file.suffix) for file in files):
+    if any(
+        file.format in ("parquet", "arrow", "tokens") or not file.name.lower().endswith(file.suffix) for file in files
+    ):
         return limit  # Compressed.
     return _estimate(data, sum(file.size for file in files))
 

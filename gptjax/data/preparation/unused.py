@@ -11,7 +11,7 @@ from gptjax.data.manifest import members_of, read_manifest
 from gptjax.data.preparation.vocabulary import TRAINERS
 from gptjax.data.sources.file import File
 from gptjax.data.sources.readers import is_parquet
-from gptjax.data.tokenizers.loading import load_tokenizer
+from gptjax.data.tokenizers.loading import borrow_tokenizer
 from gptjax.system.console import warn
 from gptjax.system.errors import require
 from gptjax.system.files import as_path
@@ -82,11 +82,15 @@ def on_reading(data: DataConfig, files: list[File]) -> Iterator[Unused]:
         yield Unused("token_dtype", f"{where} holds no token file")
 
 
-def on_files(data: DataConfig, files: list[File], split_by_fraction: bool) -> Iterator[Unused]:
-    """`files` are those of every source."""
+def on_files(
+    data: DataConfig, files: list[File], split_by_fraction: bool, tokenizing: bool = False
+) -> Iterator[Unused]:
+    """`files` are those of every source. `tokenizing` says that `data.tokenizer` counts, and not a model's."""
     yield from on_reading(data, files)
     if not split_by_fraction and not _is_shipped(data, "val_fraction"):
         yield Unused("val_fraction", "other files are the validation split")
+    if tokenizing and data.tokenizer in (*TRAINERS, "byte"):
+        yield Unused("end_token", f"data.tokenizer={data.tokenizer} is not borrowed, and has its own")
     # Only a warning, so that a sweep can cross tokenizers with their sizes.
     if data.tokenizer not in TRAINERS.keys() - {"char"}:
         for key in ("vocab_size", "sample_chars"):
@@ -109,7 +113,7 @@ def on_prepared(data: DataConfig, corpus: Corpus, reading: bool, tokenizing: boo
     keys = ["val_source", *(*READING_KEYS, "val_fraction") * reading, *_TOKENIZER_KEYS * tokenizing]
     for key in keys:
         values = [source[key] for source in (_BEFORE | manifest.get("settings", {}), known) if key in source]
-        if getattr(data, key) in values or (key == "tokenizer" and _names(data.tokenizer, corpus)):
+        if getattr(data, key) in values or (key == "tokenizer" and _names(data, corpus)):
             continue
         if values:
             yield Unused(key, f"{corpus.path} is already prepared, with {values[0]!r}")
@@ -122,11 +126,11 @@ def on_prepared(data: DataConfig, corpus: Corpus, reading: bool, tokenizing: boo
         yield Unused("max_val_tokens", f"{corpus.path} is already prepared, with {corpus.val_tokens:,} to validate on")
 
 
-def _names(name: str, corpus: Corpus) -> bool:
-    """Whether this is the corpus's tokenizer on a disk, by whatever path."""
-    path = os.path.expanduser(name)
+def _names(data: DataConfig, corpus: Corpus) -> bool:
+    """Whether `data.tokenizer` is the corpus's tokenizer on a disk, by whatever path."""
+    path = os.path.expanduser(name := data.tokenizer)
     on_disk = name not in (*TRAINERS, "byte") and (os.path.isfile(path) or os.path.isdir(path))
-    return on_disk and load_tokenizer(name).fingerprint == corpus.tokenizer.fingerprint
+    return on_disk and borrow_tokenizer(name, data).fingerprint == corpus.tokenizer.fingerprint
 
 
 def on_corpus(data: DataConfig, corpus: Corpus) -> Iterator[Unused]:

@@ -65,11 +65,18 @@ def _table(schema: Any, first_batch: Callable[[], Any], data: DataConfig) -> Tab
     records: list[dict[str, Any]] = [{} for _ in range(min(SAMPLED, len(batch)))]
     for name, column in zip(batch.schema.names, batch.columns, strict=True):
         with contextlib.suppress(ValueError, OverflowError):  # Python has no form for some times.
-            for record, value in zip(records, column[:SAMPLED].to_pylist(), strict=True):
+            for record, value in zip(records, _cells(column[:SAMPLED]), strict=True):
                 record[name] = value
     return Table(schema.names, textual, records)
 
 
 def _rows(batches: Iterable[Any], columns: list[str]) -> Records:
     slices = (batch[at : at + _MOST_ROWS] for batch in batches for at in range(0, len(batch), _MOST_ROWS))
-    return enumerate((row for rows in slices for row in rows.select(columns).to_pylist()), 1)
+    rows = (row for part in slices for row in zip(*(_cells(part[name]) for name in columns), strict=True))
+    return enumerate((dict(zip(columns, row, strict=True)) for row in rows), 1)
+
+
+def _cells(column: Any) -> list[Any]:
+    if column.type == "float32":  # Python would spell its 0.1 with 17 digits.
+        column = column.cast("string").cast("float64")
+    return column.to_pylist()

@@ -2,10 +2,8 @@
 
 import csv
 import json
-import os
 import re
 import shlex
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -312,8 +310,8 @@ def count_of(path):
         "chinchilla_runs.csv",
     ],
 )
-def test_public_data_prepares_with_the_flags_that_its_message_gives(name):
-    path = Path(os.environ["GPTJAX_DATA"]) / name
+def test_public_data_prepares_with_the_flags_that_its_message_gives(data_file, name):
+    path = data_file(name)
     try:
         pairs(reader := reader_of(path))
         asked = suggested(reader.notes[0]) if reader.notes else {}
