@@ -22,6 +22,7 @@ class Measure:
     """The fingerprint of the run's prepared data."""
     workdir: str | None = None
     """Where the rest of the run's settings are. An export has none."""
+    packing: str | None = "stream"
 
     def __post_init__(self) -> None:
         require(min(self.window, self.eval_tokens, self.final_eval_tokens) > 0, "A validation's sizes are 1 or more.")
@@ -31,7 +32,9 @@ class Measure:
     def of(cls, config: Config, data: str | None, workdir: str) -> Self:
         train, masks = config.train, config.data.document_masks
         sizes = train.eval_tokens, train.final_eval_tokens
-        return cls(config.sequence_length, masks, *sizes, train.dtype, train.objective, data, workdir)
+        return cls(
+            config.sequence_length, masks, *sizes, train.dtype, train.objective, data, workdir, config.data.packing
+        )
 
 
 def as_settings(measure: Measure | None) -> dict[str, Any]:

@@ -8,9 +8,10 @@ from etils import epath
 from gptjax.config.data import DataConfig
 from gptjax.data.checksums import digest
 from gptjax.data.damage import Origin
+from gptjax.data.examples import Examples, holds_prompts
 from gptjax.data.manifest import members_of, read_manifest, read_tokenizer, shards_of
 from gptjax.data.shard_cache import ShardCache
-from gptjax.data.shards import Disk, Tokens
+from gptjax.data.shards import Disk, Shard, Tokens
 from gptjax.data.tokenizers.kinds import Tokenizer
 from gptjax.system.bucket import reaching
 from gptjax.system.errors import Error, Outage, require
@@ -40,6 +41,10 @@ class Corpus:
     """The validation tokens of each source. `validation` joins those that differ."""
     account: dict[str, Any] = dataclasses.field(default_factory=dict, repr=False)
     """What was read, and an example. Only `prepare` fills it in."""
+    shards: tuple[Shard, ...] = dataclasses.field(default=(), repr=False)
+    """Each of its files of tokens or of lengths."""
+    short_by: int = 0
+    """The training tokens that were given up, so as to end with a whole example."""
 
     @property
     def complete(self) -> bool:
@@ -57,12 +62,21 @@ class Corpus:
     def vocab_size(self) -> int:
         return self.tokenizer.vocab_size
 
+    @property
+    def packing(self) -> str:
+        """`whole` if any of it is kept whole, else `stream`."""
+        return "whole" if any(isinstance(split, Examples) for split in self.sources + self.validations) else "stream"
+
+    def reaches(self, limit: int) -> bool:
+        """Whether it has as many training tokens as this limit allows."""
+        return self.train_tokens + self.short_by >= limit
+
     def require_complete(self) -> None:
         require(self.complete, f"The data in {self.path} is only partly prepared. Finish its shares.")
 
     def summary(self) -> dict[str, Any]:
         keys = ("path", "documents", "bytes", "train_tokens", "val_tokens", "vocab_size", "fingerprint")
-        return {key: getattr(self, key) for key in (*keys, "skipped", "complete")} | {
+        return {key: getattr(self, key) for key in (*keys, "skipped", "complete", "packing")} | {
             "bytes_per_token": self.bytes / max(self.tokens, 1)
         }
 
@@ -70,7 +84,7 @@ class Corpus:
 def open_corpus(
     path: PathLike, data: DataConfig | None = None, tokenizer: Tokenizer | None = None, *, remade: bool = False
 ) -> Corpus:
-    """Opens what `prepare` made, without its source. Of `data`, `document_masks` and `cache_gb` count.
+    """Opens what `prepare` made, without its source. Of `data`, `document_masks`, `packing` and `cache_gb` count.
 
     `tokenizer` saves loading the corpus's own, which it must equal. `remade` says that the caller, if run again, would
     prepare whatever `data` does not name as a prepared folder. Damage to that is then an `Outage`.
@@ -82,7 +96,7 @@ def open_corpus(
 def is_sound(path: PathLike) -> bool:
     """Whether a folder holds finished data, with no damage that shows without reading its shards."""
     try:
-        return open_corpus(path).complete
+        return open_corpus(path, DataConfig(packing="stream")).complete
     except Outage:
         raise
     except Error:
@@ -106,28 +120,65 @@ def _open(folder: epath.Path, data: DataConfig, tokenizer: Tokenizer | None, rem
         for reason, found in about["skipped"].items():
             known = skipped.get(reason, {"count": 0, "examples": []})
             skipped[reason] = {key: known[key] + found[key] for key in known}
-    shards = [shard for train, val in splits for shard in train + val]
+    shards = [shard for train, val, *_ in splits for shard in train + val]
     remote = [shard for shard in shards if is_remote(shard.path)]
     fill = ShardCache(int(min(data.cache_gb, 1e9) * 1e9), remote).fill if remote else None
     # The cache may be deleted under a run.
     held = [shard for shard in shards if shard.origin.remade and not is_remote(shard.path)]
     disk = Disk(held if len(held) <= _HELD_SHARDS else ())
-    sources = tuple(Tokens(train, fill, disk) for train, _ in splits)
+    opened = [_splits(*member, data, tokenizer, fill, disk) for member in zip(members, splits, strict=True)]
+    sources, validations = zip(*opened, strict=True)
     # Sources may share one validation source.
-    distinct = {tuple(shard.digest for shard in val): val for _, val in splits}.values()
+    distinct = {tuple(shard.digest for shard in val): val for _, val, *_ in splits}.values()
     weights = manifest.get("weights") or [len(source) for source in sources]
     weights = tuple(weight / sum(weights) for weight in weights)
-    masks = data.document_masks and tokenizer.eos_id is not None
+    kept = [isinstance(s, Examples) and (s.stored.digest if s.stored else True) for s in sources + validations]
+    masks = data.document_masks and (tokenizer.eos_id is not None or any(kept))
     content = [[about["dtype"], about["train"], about["val"]] for about in members]
     return Corpus(
         path=str(folder),
         tokenizer=tokenizer,
-        fingerprint=digest(tokenizer.fingerprint, content, weights, masks),
+        fingerprint=digest(tokenizer.fingerprint, content, weights, masks, *[kept] * any(kept)),
         **{key: sum(about[key] for about in members) for key in ("documents", "bytes", "tokens")},
         skipped=skipped,
         sources=sources,
         weights=weights,
         validation=Tokens([shard for val in distinct for shard in val], fill, disk),
         document_masks=masks,
-        validations=tuple(Tokens(val, fill, disk) for _, val in splits),
+        validations=validations,
+        shards=tuple(dict.fromkeys(shard for files in splits for split in files for shard in split)),
+        short_by=sum(about.get("lengths", {}).get("train", {}).get("short_by", 0) for about in members),
     )
+
+
+def _splits(
+    about: dict[str, Any], files: list[list[Shard]], data: DataConfig, tokenizer: Tokenizer, *readers: Any
+) -> list[Tokens]:
+    """A source's training and validation splits, each as `Examples` if it is kept whole."""
+    train, val = (Tokens(shards, *readers) for shards in files[:2])
+    settings, eos_id, at_end = about.get("settings"), tokenizer.eos_id, about["split"] == "end"
+    prompted = about["dtype"] == "<u4" and (not settings or settings["prompt_field"] or settings.get("prompt_template"))
+
+    def opened(split: str, tokens: Tokens, stored: list[Shard]) -> Tokens:
+        def has_pairs() -> bool:
+            if stored:
+                return about["lengths"][split]["prompts"]
+            return bool(prompted) and holds_prompts(tokens if about["split"] == "source" else train, tokenizer.start_id)
+
+        if not (data.packing == "whole" if data.packing else has_pairs()):
+            return tokens
+        require(
+            stored or eos_id is not None or has_pairs(),
+            "data.packing=whole cannot tell these documents apart, since their tokenizer has no end token. Prepare "
+            "their text with that setting, or leave it out.",
+        )
+        return Examples(
+            tokens.shards,
+            *readers,
+            stored=stored[0] if stored else None,
+            eos_id=eos_id,
+            follows=train if at_end and tokens is val else None,
+            shortened=len(train) + len(val) < about["tokens"] or (at_end and tokens is train),
+        )
+
+    return [opened("train", train, files[2]), opened("val", val, files[3])]

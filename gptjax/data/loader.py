@@ -1,7 +1,6 @@
 """Batches for training and validation. A training batch depends on the seed and the step alone."""
 
 import collections
-import hashlib
 import itertools
 import math
 from collections.abc import Callable, Generator, Iterator
@@ -11,14 +10,16 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from gptjax.data.corpus import Corpus
+from gptjax.data.examples import Examples
+from gptjax.data.packing import Packing, Report
 from gptjax.data.shards import UNSCORED, Tokens
+from gptjax.data.shuffling import permute, random_keys
 from gptjax.data.tokenizers.kinds import Tokenizer
 from gptjax.system.errors import require
 
 _PREFETCH = 2
 _READ_TOKENS = 1 << 14
 _MIXTURE_PERIOD = 1 << 16
-_FEISTEL_ROUNDS = 6
 _FEW_TOKENS = 1024  # To validate a source on.
 
 Array = Any  # NumPy's as it is loaded, and JAX's inside a step.
@@ -30,7 +31,7 @@ class Batch(NamedTuple):
     weights_BT: Array
     """1 where a target is scored, else 0."""
     segments_BT: Array | None
-    """With document masks, tokens attend only to those with their own number."""
+    """With document masks, tokens attend only to those with their own number. Padding has -1."""
 
 
 class Figures(NamedTuple):
@@ -44,15 +45,30 @@ class Figures(NamedTuple):
 def _batch(stored_BT: np.ndarray, corpus: Corpus) -> Batch:
     """From windows of the context's length and one more."""
     ids_BT = (stored_BT & ~UNSCORED).view(np.int32)
-    inputs_BT, segments_BT = ids_BT[:, :-1].copy(), None
-    if corpus.document_masks:  # The end token is what a document's first token is predicted from.
-        segments_BT = np.cumsum(inputs_BT == corpus.tokenizer.eos_id, axis=1, dtype=np.int32)
-    return Batch(inputs_BT, ids_BT[:, 1:].copy(), (stored_BT[:, 1:] < UNSCORED).astype(np.float32), segments_BT)
+    inputs_BT, targets_BT, scored_BT = ids_BT[:, :-1].copy(), ids_BT[:, 1:].copy(), stored_BT[:, 1:] < UNSCORED
+    segments_BT, start_id = None, corpus.tokenizer.start_id
+    if corpus.document_masks:  # A document's first token is predicted from the start token, or else the end token.
+        opens_BT = inputs_BT == corpus.tokenizer.eos_id
+        if start_id is not None:
+            between_BT = opens_BT & (targets_BT == start_id)
+            opens_BT, scored_BT = (opens_BT | (inputs_BT == start_id)) & ~between_BT, scored_BT & ~between_BT
+        segments_BT = np.cumsum(opens_BT, axis=1, dtype=np.int32)
+    return Batch(inputs_BT, targets_BT, scored_BT.astype(np.float32), segments_BT)
 
 
-def _require_splits(corpus: Corpus, context_length: int) -> None:
-    corpus.require_complete()
-    train, val, needed = min(map(len, corpus.sources)), corpus.val_tokens, context_length + 1
+def _whole_batch(packing: Packing, draws_B: np.ndarray, seed: tuple[int, ...], corpus: Corpus) -> Batch:
+    inputs_BT, targets_BT, numbers_BT = packing.read(draws_B, seed, corpus.tokenizer)
+    weights_BT, segments_BT = (targets_BT < UNSCORED).astype(np.float32), numbers_BT if corpus.document_masks else None
+    return Batch(
+        (inputs_BT & ~UNSCORED).view(np.int32), (targets_BT & ~UNSCORED).view(np.int32), weights_BT, segments_BT
+    )
+
+
+def _require_streams(corpus: Corpus, context_length: int) -> None:
+    """A split that is kept whole need not fill a window."""
+    needed = context_length + 1
+    train = min((len(split) for split in corpus.sources if not isinstance(split, Examples)), default=needed)
+    val = needed if any(isinstance(split, Examples) for split in corpus.validations) else corpus.val_tokens
     fraction = math.ceil(1000 * (needed + 1) / (corpus.train_tokens + val)) / 1000
     more_val = f"raise data.val_fraction to {fraction:g} or more" if fraction < 0.5 else "use more text"
     for name, tokens, fix in (("training", train, "use more text"), ("validation", val, more_val)):
@@ -60,35 +76,15 @@ def _require_splits(corpus: Corpus, context_length: int) -> None:
         require(tokens >= needed, f"The {name} split has {tokens:,} tokens; a window needs {needed:,}. {shorter}.")
 
 
-def _keys(*values: int) -> np.ndarray:
-    """Random numbers that, unlike NumPy's, can't change with a library's version."""
-    return np.frombuffer(hashlib.sha512(repr(tuple(map(int, values))).encode()).digest(), "<u8")
-
-
-def permute(indices: np.ndarray, size: int, keys: np.ndarray) -> np.ndarray:
-    """Where a random permutation of range(size) sends `indices`, without ever storing it.
-
-    A Feistel network shuffles the next power of four, and is applied again to what lands beyond `size`.
-    """
-    bits = max(2, ((size - 1).bit_length() + 1) // 2)
-    mask, result = (1 << bits) - 1, indices.astype(np.uint64)
-    todo = np.arange(len(result))
-    while len(todo):
-        left, right = result[todo] >> bits, result[todo] & mask
-        for key in keys[:_FEISTEL_ROUNDS]:
-            mixed = (right ^ key) * 0xBF58476D1CE4E5B9  # The multipliers are SplitMix64's.
-            mixed = (mixed ^ (mixed >> 31)) * 0x94D049BB133111EB
-            left, right = right, left ^ (mixed >> (64 - bits))
-        result[todo] = (left << bits) | right
-        todo = todo[result[todo] >= size]
-    return result.astype(np.int64)
-
-
 class TrainLoader:
-    """Packed windows in a shuffled order, each once an epoch, from each source by its weight."""
+    """Windows, or rows of whole examples, in a shuffled order, each once an epoch, from each source by its weight."""
 
     def __init__(self, corpus: Corpus, *, context_length: int, batch_size: int, seed: int) -> None:
-        _require_splits(corpus, context_length)
+        corpus.require_complete()
+        _require_streams(corpus, context_length)
+        report = Report(corpus.sources, corpus.validations, context_length)
+        report.require_enough()
+        self.notes, self.warnings, self._packings = report.notes, report.warnings, report.train
         self.corpus, self.context_length, self.batch_size, self.seed = corpus, context_length, batch_size, seed
         # Sources take turns in a repeating pattern, in which each is spread evenly.
         period = _MIXTURE_PERIOD if len(corpus.sources) > 1 else 1
@@ -101,12 +97,20 @@ class TrainLoader:
         """The batch of a step, counting from 1, or just the given rows of it."""
         rows = np.arange(self.batch_size) if rows is None else np.asarray(rows, np.int64)
         cycles_B, slots_B = np.divmod((step - 1) * self.batch_size + rows, len(self._source_of))
-        stored_BT = np.empty((len(rows), self.context_length + 1), np.uint32)
+        stored_BT, packed = np.empty((len(rows), self.context_length + 1), np.uint32), []
         for source, tokens in enumerate(self.corpus.sources):
             mine = self._source_of[slots_B] == source
             draws = cycles_B[mine] * self._turns[source] + self._turn_of[slots_B[mine]]
-            stored_BT[mine] = tokens.read(self._starts(source, draws), self.context_length + 1)
-        return _batch(stored_BT, self.corpus)
+            if source in self._packings:
+                packed.append((mine, _whole_batch(self._packings[source], draws, (self.seed, source), self.corpus)))
+            else:
+                stored_BT[mine] = tokens.read(self._starts(source, draws), self.context_length + 1)
+        batch = _batch(stored_BT, self.corpus)
+        for mine, own in packed:
+            for field, values in zip(batch, own, strict=True):
+                if field is not None:
+                    field[mine] = values
+        return batch
 
     def _windows(self, source: int) -> tuple[int, int]:
         """Windows in the first epoch, and in each later one, which leaves room to shift them."""
@@ -121,7 +125,7 @@ class TrainLoader:
         shifts = len(self.corpus.sources[source]) - later * self.context_length
         starts = np.empty_like(draws)
         for epoch in set(epochs.tolist()):
-            keys, chosen = _keys(self.seed, source, epoch), epochs == epoch
+            keys, chosen = random_keys(self.seed, source, epoch), epochs == epoch
             windows = permute(places[chosen], later if epoch else first, keys)
             starts[chosen] = windows * self.context_length + (int(keys[-1]) % shifts if epoch else 0)
         return starts
@@ -148,7 +152,8 @@ class TrainLoader:
     def epochs(self, steps: int) -> float:
         """How many times so many steps go through the source that they repeat most."""
         shares = [turns / len(self._source_of) for turns in self._turns]
-        return max(steps * self.batch_size * share / self._windows(i)[0] for i, share in enumerate(shares))
+        rows = [self._packings[i].rows if i in self._packings else self._windows(i)[0] for i in range(len(shares))]
+        return max(steps * self.batch_size * share / count for share, count in zip(shares, rows, strict=True))
 
 
 class _Windows:
@@ -156,7 +161,7 @@ class _Windows:
 
     def __init__(self, corpus: Corpus, split: Tokens, length: int, stride: int, max_tokens: int) -> None:
         self._corpus, self._split, self._length, self._overlap = corpus, split, length, length - stride
-        targets = max(0, len(split) - 1)
+        self.size, targets = len(split) - 1, max(0, len(split) - 1)
         count = max(1, (max_tokens - self._overlap) // stride)
         self.whole = targets <= max(max_tokens, length)
         if self.whole:
@@ -164,7 +169,8 @@ class _Windows:
         else:
             self._starts = np.arange(count) * ((targets - self._overlap) // stride) // count * stride
         self.tokens = targets if self.whole else count * stride + self._overlap
-        if any(shard.dtype.itemsize == 4 for shard in split.shards):  # It may hold prompts.
+        starts_unscored = corpus.document_masks and corpus.tokenizer.start_id is not None
+        if starts_unscored or any(shard.dtype.itemsize == 4 for shard in split.shards):  # It may hold prompts.
             self.tokens = sum(int(np.count_nonzero(batch.weights_BT)) for batch in self.batches(256))
 
     def batches(self, batch_size: int, rows: np.ndarray | None = None) -> Iterator[Batch]:
@@ -176,10 +182,26 @@ class _Windows:
             yield _batch(stored_BT, self._corpus)
 
 
+class _Rows:
+    """Of one validation split that is kept whole: all of it if it has at most `max_tokens` tokens, else a sample."""
+
+    def __init__(self, corpus: Corpus, split: Examples, length: int, max_tokens: int) -> None:
+        self._corpus, self._packing = corpus, Packing(split, length)
+        self.size = self._packing.tokens
+        self._count = self._packing.rows if self.size <= max_tokens else max(1, max_tokens // length)
+        self.whole = self._count == self._packing.rows
+        self.tokens = sum(int(np.count_nonzero(batch.weights_BT)) for batch in self.batches(256))
+
+    def batches(self, batch_size: int, rows: np.ndarray | None = None) -> Iterator[Batch]:
+        draws = np.append(np.arange(self._count), np.full(-self._count % batch_size, -1))
+        for draws_B in draws.reshape(-1, batch_size):
+            yield _whole_batch(self._packing, draws_B if rows is None else draws_B[rows], (), self._corpus)
+
+
 class ValidationSet:
     """Fixed windows with up to `max_tokens` targets, which a mixture's sources share equally, and their figures.
 
-    A `stride` below `context_length` makes the windows overlap.
+    A `stride` below `context_length` makes the windows of a stream overlap.
     """
 
     def __init__(self, corpus: Corpus, *, context_length: int, max_tokens: int, stride: int | None = None) -> None:
@@ -188,11 +210,14 @@ class ValidationSet:
         splits = corpus.validations or (corpus.validation,)
         names = [tuple(shard.digest for shard in split.shards) for split in splits]  # Sources may share a split.
         distinct = sorted(dict(zip(names, splits, strict=True)).items(), key=lambda item: len(item[1]))
-        parts = {}
+        parts: dict[tuple[str, ...], _Windows | _Rows] = {}
         for index, (name, split) in enumerate(distinct):  # What a small split leaves goes to the larger ones.
             share = max_tokens // (len(distinct) - index)
-            parts[name] = _Windows(corpus, split, context_length, stride or context_length, share)
-            max_tokens -= min(share, len(split) - 1)
+            if isinstance(split, Examples):
+                parts[name] = _Rows(corpus, split, context_length, share)
+            else:
+                parts[name] = _Windows(corpus, split, context_length, stride or context_length, share)
+            max_tokens -= min(share, parts[name].size)
         self._by_source, self._parts = [parts[name] for name in names], [p for p in parts.values() if p.tokens]
         self.whole = all(part.whole for part in parts.values())
         self.tokens = sum(part.tokens for part in self._parts)

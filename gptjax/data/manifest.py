@@ -10,7 +10,8 @@ from etils import epath
 
 from gptjax.data.checksums import BLOCK_BYTES
 from gptjax.data.damage import Origin
-from gptjax.data.shards import MARK, SUMS, Shard, read_whole, shard_name
+from gptjax.data.examples import LENGTH
+from gptjax.data.shards import MARK, SUMS, Shard, lengths_name, read_whole, shard_name
 from gptjax.data.sources.file import PREPARATION
 from gptjax.data.tokenizers import kinds
 from gptjax.data.tokenizers.loading import load_tokenizer
@@ -84,24 +85,34 @@ def read_tokenizer(folder: epath.Path, manifest: dict[str, Any], origin: Origin)
 
 
 def shards_of(folder: epath.Path, manifest: dict[str, Any], origin: Origin) -> list[list[Shard]]:
-    """The training and the validation shards, checked against one listing. Only those marked as damaged are read."""
-    sizes, dtype, prefix, splits = sizes_of(folder), np.dtype(manifest["dtype"]), f"{folder}/", []
+    """The training and the validation shards, and then the file of each one's lengths, if it has that.
+
+    They are checked against one listing. Only those marked as damaged are read.
+    """
+    sizes, dtype, prefix = sizes_of(folder), np.dtype(manifest["dtype"]), f"{folder}/"
     small = (manifest["train"]["tokens"] + manifest["val"]["tokens"]) * dtype.itemsize <= _DIGESTED_BYTES
     otherwise: Literal["digest"] | None = "digest" if small else None
+
+    def checked(name: str, tokens: int, dtype: np.dtype, checksum: str) -> Shard:
+        if sizes.get(name) != tokens * dtype.itemsize:
+            raise origin.damage(prefix + name, "is missing or cut short")
+        has_sums = sizes.get(name + SUMS) == -(-sizes[name] // BLOCK_BYTES) * 4
+        shard = Shard(prefix + name, tokens, dtype, checksum, "blocks" if has_sums else otherwise, origin)
+        if name + MARK in sizes:
+            read_whole(shard)
+            with contextlib.suppress(Exception):  # It has been mended, but the folder may be read-only.
+                remove(folder / (name + MARK))
+        return shard
+
+    splits, lengths = [], []
     for split in ("train", "val"):
-        total, each, shards = manifest[split]["tokens"], manifest[split]["shard_tokens"], []
-        for index, checksum in enumerate(manifest[split]["shards"]):
-            name, tokens = shard_name(split, index), min(each, total - index * each)
-            if sizes.get(name) != tokens * dtype.itemsize:
-                raise origin.damage(prefix + name, "is missing or cut short")
-            has_sums = sizes.get(name + SUMS) == -(-sizes[name] // BLOCK_BYTES) * 4
-            shards.append(Shard(prefix + name, tokens, dtype, checksum, "blocks" if has_sums else otherwise, origin))
-            if name + MARK in sizes:
-                read_whole(shards[-1])
-                with contextlib.suppress(Exception):  # It has been mended, but the folder may be read-only.
-                    remove(folder / (name + MARK))
-        splits.append(shards)
-    return splits
+        total, each, digests = (manifest[split][key] for key in ("tokens", "shard_tokens", "shards"))
+        splits.append(
+            [checked(shard_name(split, i), min(each, total - i * each), dtype, sha) for i, sha in enumerate(digests)]
+        )
+        about = manifest.get("lengths", {}).get(split)
+        lengths.append([checked(lengths_name(split), about["count"], LENGTH, about["digest"])] if about else [])
+    return splits + lengths
 
 
 def sizes_of(folder: epath.Path) -> dict[str, int]:

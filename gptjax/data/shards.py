@@ -2,7 +2,7 @@
 
 import contextlib
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -25,6 +25,10 @@ def token_dtype(tokenizer: Tokenizer, prompts: bool) -> np.dtype:
 
 def shard_name(split: str, index: int) -> str:
     return f"{split}-{index:06d}.tokens"
+
+
+def lengths_name(split: str) -> str:
+    return f"{split}-lengths.tokens"
 
 
 class Shard(NamedTuple):
@@ -132,10 +136,15 @@ class Tokens:
     def read(self, starts_B: np.ndarray, length: int) -> np.ndarray:
         """`length` stored tokens from each start, as uint32. Those beyond the end are 0, and unscored."""
         tokens_BT = np.full((len(starts_B), length), UNSCORED, np.uint32)
+        self.fill(starts_B, tokens_BT)
+        return tokens_BT
+
+    def fill(self, starts_B: np.ndarray, arrays: Iterable[np.ndarray]) -> None:
+        """Fills each array with the stored tokens from its start on, as far as there are any."""
         indices_B = self._edges.searchsorted(starts_B, "right") - 1
         remote = []
         for out, index, offset in zip(
-            tokens_BT, indices_B.tolist(), (starts_B - self._edges[indices_B]).tolist(), strict=True
+            arrays, indices_B.tolist(), (starts_B - self._edges[indices_B]).tolist(), strict=True
         ):
             while len(out) and index < len(self.shards):
                 shard = self.shards[index]
@@ -148,4 +157,3 @@ class Tokens:
         if remote:
             assert self._fill_remote
             self._fill_remote(remote)
-        return tokens_BT

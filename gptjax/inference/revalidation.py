@@ -11,7 +11,9 @@ import numpy as np
 
 from gptjax.config import Config, DataConfig
 from gptjax.data import Batch, ValidationSet, open_corpus
+from gptjax.data.examples import Examples
 from gptjax.data.loader import Figures
+from gptjax.data.packing import Report
 from gptjax.inference.evaluable import Evaluable
 from gptjax.inference.scoring import computing_in
 from gptjax.model import Model, Params
@@ -35,22 +37,32 @@ class Revalidation:
         stride: int,
         masks: bool | None,
         dtype: str | None,
+        packing: str | None = None,
     ) -> None:
         self._lm, self._limit, self._stride, run = lm, limit, stride, lm.measure
         self._workdir = Workdir(run.workdir) if run and run.workdir else None
         config = self._workdir.read_config() if self._workdir else Config(model=lm.config)
         self._config = dataclasses.replace(config, train=dataclasses.replace(config.train, sequence_length=width))
 
-        self._own = open_corpus(source, DataConfig(document_masks=bool(run and run.document_masks)))
+        own = DataConfig(document_masks=run.document_masks, packing=run.packing) if run else DataConfig()
+        self._own = open_corpus(source, own)
         require(
             self._own.tokenizer.fingerprint == lm.tokenizer.fingerprint,
             f"{source} was prepared with another tokenizer than the model's. Name the text that it came from.",
         )
-        require(not masks or lm.tokenizer.eos_id is not None, "This tokenizer ends no documents. Leave the masks out.")
-        self.masks = self._own.document_masks if masks is None else masks
+        self.masks = own.document_masks if masks is None else masks
+        corpus = open_corpus(
+            source, DataConfig(document_masks=self.masks, packing=packing or own.packing), lm.tokenizer
+        )
+        require(corpus.document_masks or not masks, "This tokenizer ends no documents. Leave the masks out.")
+        self.masks, self._report = corpus.document_masks, Report((), corpus.validations, width)
+        self._report.require_enough()
+        require(
+            stride == width or not all(isinstance(split, Examples) for split in corpus.validations),
+            f"The examples of {source} are packed whole, so their windows cannot overlap. Leave the stride out.",
+        )
         loaded = lm.model.execution.dtype
         self.dtype = dtype or (run.dtype if run and loaded == "float32" else loaded)
-        corpus = dataclasses.replace(self._own, document_masks=self.masks)
         tokens = limit or (run.final_eval_tokens if run else sys.maxsize)
         self._windows = ValidationSet(corpus, context_length=width, max_tokens=tokens, stride=stride)
 
@@ -58,6 +70,8 @@ class Revalidation:
         lm, done = self._lm, 0
         # An extension's examples may suit a model that looks ahead.
         model = computing_in(lm.causal_model if self._config.train.objective == "next_token" else lm.model, self.dtype)
+        whole = self._windows.corpus.packing == "whole"
+        model = model.clone(execution=dataclasses.replace(model.execution, whole=whole))
         score = jax.jit(functools.partial(_sums, self._config, model))
         size = max(1, (1024 if jax.default_backend() == "cpu" else 8192) // self._windows.context_length)
 
@@ -75,8 +89,9 @@ class Revalidation:
 
     def notes(self) -> list[str]:
         windows, objective = self._windows, self._config.train.objective
+        doubts = self._report.warnings() + windows.doubts()
         if not (run := self._lm.measure):
-            return windows.doubts()
+            return doubts
         interim, final = (
             ValidationSet(self._own, context_length=run.window, max_tokens=tokens).tokens
             for tokens in (run.eval_tokens, run.final_eval_tokens)
@@ -85,6 +100,7 @@ class Revalidation:
         differences = {
             "other data": self._own.fingerprint != run.data,
             f"a window of {run.window:,}": windows.context_length != run.window,
+            f"data.packing={self._own.packing}": windows.corpus.packing != self._own.packing,
             "windows that do not overlap": self._stride != windows.context_length,
             f"{'no ' * self.masks}document masks": self.masks != self._own.document_masks,
             f"{final:,} tokens": self._limit and windows.tokens not in (interim, final),
@@ -94,13 +110,13 @@ class Revalidation:
             "no weights on the mixture's sources": logged and not logged[max(logged)],
         }
         if found := [what for what, differs in differences.items() if differs]:
-            return [f"This is not the run's own measure: it validated with {', '.join(found)}.", *windows.doubts()]
+            return [f"This is not the run's own measure: it validated with {', '.join(found)}.", *doubts]
         verdict = "This is the run's own measure" + f", on the examples of {objective}" * (objective != "next_token")
         if interim != final and windows.tokens == final:
             verdict += f", as at its last step. Earlier steps had a limit of {run.eval_tokens} tokens"
         elif interim != final:
             verdict += ", as before its last step"
-        return [f"{verdict}.", *windows.doubts()]
+        return [f"{verdict}.", *doubts]
 
 
 def _sums(config: Config, model: Model, params: Params, *arguments: Any) -> jax.Array:

@@ -6,6 +6,7 @@ import dataclasses
 import jax
 
 from gptjax.ops import forms
+from gptjax.ops.mask import Mask
 
 
 @dataclasses.dataclass(frozen=True)
@@ -18,10 +19,15 @@ class Execution:
     attention_block: int | None = None
     platform: str = "cpu"  # Of the devices that it is compiled for.
     plain: bool = False  # Without the gradients that are written by hand, which `jax.jvp` cannot take.
+    whole: bool = False  # Rows hold whole examples. Under masks, each one's positions count from its own start.
 
     @property
     def forms(self) -> forms.Forms:
         return forms.PLAIN if self.plain else forms.FAST
+
+    def positions(self, length: int, segments_BT: jax.Array | None) -> jax.Array:
+        """`[B or 1, T]`, for rows that come without their own."""
+        return Mask(segments_BT if self.whole else None).depths(length)
 
     def precision_scope(self) -> contextlib.AbstractContextManager:
         """Trace under this. Left alone, TPUs and GPUs round the inputs of float32 products."""

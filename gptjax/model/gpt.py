@@ -48,7 +48,7 @@ class GPT(Model):
         """
         c, V, D = self.config, self.config.vocabulary, self.config.d_model
         if positions_BT is None:
-            positions_BT = jnp.arange(tokens_BT.shape[1])[None]
+            positions_BT = self.execution.positions(tokens_BT.shape[1], segments_BT)
 
         table_VD = self.stored_weight("token_embedding", (V, D), "embedding", ("vocab", "embed"))
         by_product = (self.execution.platform, self.execution.dtype) == ("tpu", "bfloat16") and not self.execution.plain

@@ -1,5 +1,6 @@
 """A config's model and train step, laid out on a mesh of devices and compiled."""
 
+import dataclasses
 import functools
 from collections.abc import Iterable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -33,14 +34,16 @@ class Trainer:
     """The compiled parts of a run, with no work directory and no loop.
 
     `config.model.vocab_size` must be set. `devices` may be ones that JAX can only compile for, and
-    `segmented` says that batches will carry document boundaries.
+    `segmented` says that batches will carry document boundaries, and `whole` that they hold whole examples.
     """
 
-    def __init__(self, config: Any, devices: Sequence[Any] | None = None, segmented: bool = False) -> None:
+    def __init__(
+        self, config: Any, devices: Sequence[Any] | None = None, segmented: bool = False, whole: bool = False
+    ) -> None:
         self.config = config = resolve(build(Config, config))
         self.devices = devices = list(devices or jax.devices())
         train, platform = config.train, devices[0].platform
-        self._segmented = segmented
+        self._segmented, self._whole = segmented, whole
         self._compiling: Future[jax.stages.Compiled] | None = None
 
         self.blueprint = blueprint = Blueprint(config, segmented)
@@ -143,7 +146,7 @@ class Trainer:
             large = model.num_layers > UNROLLED_LAYERS or (platform == "tpu" and self.mesh.shape["fsdp"] > 1)
             scan = large or remat != "none"
         execution = Execution(train.dtype, train.precision, kernel, remat, scan, train.attention_block, platform)
-        return build_model(model, execution), obstacle
+        return build_model(model, dataclasses.replace(execution, whole=self._whole)), obstacle
 
     def _start(self, seed: Any, params: Params | None) -> State:
         key = seed_key(seed, 0)

@@ -98,6 +98,6 @@ def loss_layer(
             )
         return jnp.asarray(total, jnp.float32)
 
-    L, positions_1T = config.model.num_layers, jnp.arange(batch.inputs_BT.shape[1])[None]
-    place = Place(batch.inputs_BT, positions_1T, Mask(batch.segments_BT), fold_in(keys_B, L + 1), L)
+    L, positions_BT = config.model.num_layers, model.execution.positions(batch.inputs_BT.shape[1], batch.segments_BT)
+    place = Place(batch.inputs_BT, positions_BT, Mask(batch.segments_BT), fold_in(keys_B, L + 1), L)
     return Layer(config.model, model.execution, function=loss, place=place)
