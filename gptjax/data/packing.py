@@ -194,10 +194,10 @@ class Report:
         longest = int(too_long[:1].sum())
         spared = (len(too_long) + sum(packing.examples for packing in every)) // 100
         most = too_long[spared] if spared < len(too_long) else longest  # A few may be far longer than the rest.
+        nearly = f" (one of {most:,} holds 99%)" if most < longest / 2 else ""
         return (
-            f"A window of {longest:,} holds them all{f', and one of {most:,} holds 99%' * int(most < longest / 2)}: set "
-            f"--config.model.context_length={longest}, and train.sequence_length if that is set. With "
-            "--config.data.packing=stream, examples are cut at the windows' edges instead."
+            f"A window of {longest:,} holds them all{nearly}: set --config.model.context_length={longest}, and "
+            "train.sequence_length if that is set. With --config.data.packing=stream, they are cut instead."
         )
 
 

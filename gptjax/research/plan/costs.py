@@ -88,7 +88,7 @@ def make_plan(
     seconds = at_peak / (mfu or ASSUMED_MFU)
     shares, source = (None, None) if mfu else REPORTED_MFU.get(devices.example.platform, (None, None))
 
-    size, parameters, parts = training_tokens(config.data), count_parameters(specs), _parts(specs)
+    (epochs, exact), parameters, parts = _epochs(config), count_parameters(specs), _parts(specs)
     table = head_spec(specs).size
     untied = parameters + table * model.tie_embeddings
     cache = jax.eval_shape(lambda: build_model(model).empty_caches(1, model.context_length))
@@ -105,8 +105,8 @@ def make_plan(
         tokens=tokens,
         flops=float(per_token * tokens),
         optimal_tokens=OPTIMAL_TOKENS_A_PARAMETER * parameters,
-        epochs=tokens / size.tokens if size else None,
-        epochs_exact=bool(size and size.exact),
+        epochs=epochs,
+        epochs_exact=exact,
         hardware=hardware or f"this machine's {devices.example.device_kind}",
         devices=devices.count,
         dtype=train.dtype,
@@ -134,6 +134,23 @@ def make_plan(
         mfu_source=source,
         seconds_range=shares and (at_peak / shares[1], at_peak / shares[0]),
     )
+
+
+def _epochs(config: Config) -> tuple[float | None, bool]:
+    """And whether they are exact. Whole examples leave padding, and may not all fit, so there the loader counts."""
+    settings, train = config.data, config.train
+    if not (size := training_tokens(settings)):
+        return None, False
+    corpora = [data.open_corpus(source, settings) for source in settings.mixture or [settings.source] if size.exact]
+    if not any(corpus.packing == "whole" for corpus in corpora):
+        return train.steps * config.tokens_per_step / size.tokens, size.exact
+    corpus = corpora[0]
+    if len(corpora) > 1:
+        weights = settings.weights or [each.train_tokens for each in corpora]
+        splits = {key: sum((getattr(each, key) for each in corpora), ()) for key in ("sources", "validations")}
+        corpus = replace(corpus, weights=tuple(weight / sum(weights) for weight in weights), **splits)
+    loader = data.TrainLoader(corpus, context_length=config.sequence_length, batch_size=train.batch_size, seed=0)
+    return loader.epochs(train.steps), True
 
 
 def vocab_size(config: Config) -> int:
