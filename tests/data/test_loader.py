@@ -116,7 +116,7 @@ def test_document_masks_number_the_documents_of_a_window(tmp_path):
 def test_only_answers_and_their_end_are_scored(tmp_path):
     pairs = [{"question": "Q" * (1 + n % 7), "answer": f"a{n}"} for n in range(300)]
     path = save(tmp_path / "a.jsonl", "\n".join(map(json.dumps, pairs)))
-    corpus = prepared(path, prompt_field="question", val_fraction=0.2)
+    corpus = prepared(path, prompt_field="question", val_fraction=0.2, packing="stream")
     validation = ValidationSet(corpus, context_length=T, max_tokens=10_000)
     batch = TrainLoader(corpus, context_length=T, batch_size=64, seed=0).batch(1)
     assert np.array_equal(batch.weights_BT, batch.targets_BT != ord("Q"))
