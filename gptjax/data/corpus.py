@@ -163,7 +163,7 @@ def _splits(
         def has_pairs() -> bool:
             if stored:
                 return about["lengths"][split]["prompts"]
-            return bool(prompted) and holds_prompts(tokens if about["split"] == "source" else train, tokenizer.start_id)
+            return bool(prompted) and holds_prompts(tokens if about["split"] == "source" else train)
 
         if not (data.packing == "whole" if data.packing else has_pairs()):
             return tokens
@@ -177,8 +177,9 @@ def _splits(
             *readers,
             stored=stored[0] if stored else None,
             eos_id=eos_id,
-            follows=train if at_end and tokens is val else None,
-            shortened=len(train) + len(val) < about["tokens"] or (at_end and tokens is train),
+            before=train if at_end and tokens is val else None,
+            after=val if at_end and tokens is train else None,
+            shortened=len(train) + len(val) < about["tokens"],
         )
 
     return [opened("train", train, files[2]), opened("val", val, files[3])]

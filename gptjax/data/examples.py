@@ -15,14 +15,21 @@ _PEEKED_TOKENS = 1 << 16
 class Examples(Tokens):
     """A split whose examples are kept whole.
 
-    Data without `stored` lengths was cut anywhere: where this split `follows` another, and at its end if `shortened`.
+    Data without `stored` lengths was cut anywhere: between two splits that were one text, which are then `before` and
+    `after` each other, and at the end of one that a limit has `shortened`.
     """
 
     def __init__(
-        self, *tokens: Any, stored: Shard | None, eos_id: int | None, follows: Tokens | None, shortened: bool
+        self,
+        *tokens: Any,
+        stored: Shard | None,
+        eos_id: int | None,
+        before: Tokens | None,
+        after: Tokens | None,
+        shortened: bool,
     ) -> None:
         super().__init__(*tokens)
-        self.stored, self._eos_id, self._follows, self._shortened = stored, eos_id, follows, shortened
+        self.stored, self._eos_id, self._before, self._after, self._shortened = stored, eos_id, before, after, shortened
 
     @functools.cached_property
     def lengths(self) -> np.ndarray:
@@ -32,10 +39,15 @@ class Examples(Tokens):
         edges = self._edges_found()
         lengths = np.diff(edges)
         if rest := len(self) - edges[-1]:
-            lengths = np.append(lengths, -rest if self._shortened or self._eos_id is not None else rest)
-        if self._follows and self._follows.read(np.array([len(self._follows) - 1]), 1).item() != self._eos_id:
+            cut = self._parted(self, self._after) if self._after else self._shortened or self._eos_id is not None
+            lengths = np.append(lengths, -rest if cut else rest)
+        if self._before and self._parted(self._before, self):
             lengths[:1] = -abs(lengths[:1])
         return lengths
+
+    def _parted(self, one: Tokens, other: Tokens) -> bool:
+        last, first = one.read(np.array([len(one) - 1]), 1).item(), other.read(np.zeros(1, int), 1).item()
+        return not (last < UNSCORED <= first if self._eos_id is None else last == self._eos_id)
 
     def _edges_found(self) -> np.ndarray:
         """An example ends with the end token or, where there is none, before the next prompt."""
@@ -55,7 +67,7 @@ class Examples(Tokens):
         return found[np.diff(found, prepend=-2) > 1]  # An end token alone is the start token of what follows.
 
 
-def holds_prompts(tokens: Tokens, start_id: int | None) -> bool:
+def holds_prompts(tokens: Tokens) -> bool:
     """By its first tokens, for data whose manifest does not say."""
     stored_1T = tokens.read(np.zeros(1, int), min(len(tokens), _PEEKED_TOKENS))
-    return bool(((stored_1T[stored_1T >= UNSCORED] ^ UNSCORED) != start_id).any())
+    return bool((stored_1T >= UNSCORED).any())

@@ -21,7 +21,12 @@ class Decoder:
     """The state of one batch. The caller may clear a row's `active` flag between bursts."""
 
     def __init__(
-        self, model: Model, params: Params, prompts: list[list[int]], limit: int, end_id: int | Sequence[int] | None = None
+        self,
+        model: Model,
+        params: Params,
+        prompts: list[list[int]],
+        limit: int,
+        end_id: int | Sequence[int] | None = None,
     ) -> None:
         self._model, self._params, self._limit, self._platform = model, params, limit, model.execution.platform
         self._ends_E = np.array(-1 if end_id is None else end_id, np.int32, ndmin=1)

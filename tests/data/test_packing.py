@@ -267,18 +267,22 @@ def test_each_source_of_a_mixture_follows_its_kind(corpus_of, tmp_path):
 
 
 @pytest.mark.parametrize("end", [True, False])
-@pytest.mark.parametrize("limits, pieces", [({}, 0), ({"max_tokens": 1234}, 1), ({"val_fraction": 0.009}, 2)])
-def test_pairs_that_were_prepared_as_a_stream_are_found_and_their_pieces_left_out(corpus_of, end, limits, pieces):
-    pairs = make_pairs(40 if pieces == 2 else 300)
-    pairs += [((1,), (2,))] * (pieces == 2)
+@pytest.mark.parametrize("held_out, max_tokens, lost", [(None, None, 0), (None, 1234, 1), (1, None, 0), (1.5, None, 1)])
+def test_pairs_that_were_prepared_as_a_stream_are_found_and_their_pieces_left_out(
+    corpus_of, end, held_out, max_tokens, lost
+):
+    pairs, limits = [((1, 2, 3), (100 + index, 4, 5)) for index in range(20 if held_out else 300)], {}
+    if held_out:  # So many examples, from the end.
+        pairs = pairs[:1] * 20
+        limits["val_fraction"] = held_out / 20 - 1e-6
+    limits["max_tokens"] = max_tokens
     stream = corpus_of(pairs, end, packing="stream", document_masks=False, **limits)
     corpus = open_corpus(stream.path, DataConfig(document_masks=True))
     assert (stream.packing, corpus.packing, stream.fingerprint == corpus.fingerprint) == ("stream", "whole", False)
     found = flat(epoch(corpus) + validated(corpus))
     assert set(found) <= set(ended(pairs, end))
-    assert bool(describe(corpus, T)[1]) == bool(pieces)
-    if "max_tokens" not in limits:
-        assert len(found) == len(pairs) - bool(pieces)
+    assert bool(describe(corpus, T)[1]) == bool(lost)
+    assert len(found) == (corpus.train_tokens + corpus.val_tokens) // (6 + end) - lost * (not max_tokens)
 
 
 def test_released_pairs_are_whole_in_a_new_run_and_keep_their_batches_in_an_old_one():

@@ -27,7 +27,9 @@ def alone(lm, pairs):
     """The nats of the answers and their end tokens, with a row for each pair, and how many tokens those are."""
     rows = np.array([[*(q + a).encode(), *[EOS] * WINDOW][: WINDOW + 1] for q, a in pairs])
     chosen = np.take_along_axis(log_softmax(lm.logits(rows[:, :-1])), rows[:, 1:, None], 2)[..., 0]
-    scored = np.concatenate([row[len(q) - 1 : len((q + a).encode())] for row, (q, a) in zip(chosen, pairs, strict=True)])
+    scored = np.concatenate(
+        [row[len(q) - 1 : len((q + a).encode())] for row, (q, a) in zip(chosen, pairs, strict=True)]
+    )
     return -scored.sum(), len(scored)
 
 
