@@ -4,7 +4,6 @@ import collections
 import csv
 import json
 import random
-import shutil
 import threading
 from pathlib import Path
 
@@ -67,7 +66,7 @@ def rows_of(batches):
         for inputs, targets, weights, segments in zip(*batch, strict=True):
             assert not weights[segments < 0].any()
             rows.append([])
-            for number in range(segments.max() + 1):
+            for number in np.unique(segments[segments >= 0]):
                 seen, wanted, scored = (row[segments == number] for row in (inputs, targets, weights > 0))
                 first, count = scored.argmax(), scored.sum()
                 assert np.array_equal(seen[first + 1 : first + count], wanted[scored][:-1])
@@ -152,7 +151,8 @@ def test_a_batch_depends_on_the_seed_and_the_step_alone(corpus_of):
                 assert all(np.array_equal(a, b[rows]) for a, b in zip(batch, loader.batch(step), strict=True))
         batches.close()
     # Runs in progress depend on this order, so a change to it needs a new format version.
-    assert [answer[0] for row in rows_of([loader.batch(1000)])[:4] for _, answer in row] == PINNED
+    numbers = [answer[0] for row in rows_of([loader.batch(1000)])[:4] for _, answer in row]
+    assert numbers == [151, 142, 152, 155, 131, 146, 121, 138]
 
 
 def test_masks_change_only_the_segments_and_padding_is_as_reported(corpus_of):
@@ -252,6 +252,23 @@ def test_text_is_a_stream_unless_it_is_to_be_kept_whole(tmp_path):
         prepared(save(tmp_path / "one.txt", "x" * 999), packing="whole")
 
 
+@pytest.mark.parametrize("start", [0, END])
+def test_an_example_begins_with_the_start_token_which_is_never_scored(corpus_of, tmp_path, start):
+    pairs, tokenizer = make_pairs(100), WordTokenizer([str(n) for n in range(WORDS)], unk=False, eos=True)
+    tokenizer.bound(start, END)
+    options = {"source": save(tmp_path / "text.jsonl", as_jsonl([spelled(answer) for _, answer in pairs]))}
+    options |= {"val_source": str(options["source"].with_name("val.jsonl")), "document_masks": True}
+    corpus_of(pairs, val=pairs[:9])
+    paired = prepare(settings(**options | {"source": tmp_path / "pairs.jsonl"}, prompt_field="q"), tokenizer=tokenizer)
+    assert flat(epoch(paired)) == ended(((start, *prompt), answer) for prompt, answer in pairs)
+    stream, whole = (prepare(settings(**options, packing=p), tokenizer=tokenizer) for p in ("stream", "whole"))
+    for corpus in (whole, open_corpus(stream.path, DataConfig(packing="whole", document_masks=True))):
+        assert flat(epoch(corpus)) == ended(((start,), answer) for _, answer in pairs)
+    windows = ValidationSet(stream, context_length=stream.val_tokens - 1, max_tokens=10**6)
+    assert flat(rows_of(windows.batches(1))) == ended(((start,), answer) for _, answer in pairs[:9])
+    assert windows.tokens == stream.val_tokens - 9
+
+
 def test_each_source_of_a_mixture_follows_its_kind(corpus_of, tmp_path):
     pairs, text = make_pairs(100), save(tmp_path / "text.txt", spelled(range(1000, 2000)))
     alone = corpus_of(pairs)
@@ -282,7 +299,8 @@ def test_pairs_that_were_prepared_as_a_stream_are_found_and_their_pieces_left_ou
     found = flat(epoch(corpus) + validated(corpus))
     assert set(found) <= set(ended(pairs, end))
     assert bool(describe(corpus, T)[1]) == bool(lost)
-    assert len(found) == (corpus.train_tokens + corpus.val_tokens) // (6 + end) - lost * (not max_tokens)
+    # Under a limit and without an end token, nothing shows whether the last validation example is whole.
+    assert len(found) == (corpus.train_tokens + corpus.val_tokens) // (6 + end) - (not end if max_tokens else lost)
 
 
 def test_released_pairs_are_whole_in_a_new_run_and_keep_their_batches_in_an_old_one():
