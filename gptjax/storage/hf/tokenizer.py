@@ -66,6 +66,11 @@ def _write_converted(tokenizer: Tokenizer, folder: Path, context_length: int, st
         start = settings["bos_token"] = converted.id_to_token(start_id)
         converted.add_special_tokens([start])
         converted.post_processor = starting_with(start, start_id)
+    if isinstance(tokenizer, SentencePieceTokenizer) and isinstance(converted.model, models.BPE):
+        # For llama.cpp's converter, which would misread the real spaces in tokenizer.json and mark each text's start.
+        write_atomic(folder / "tokenizer.model", tokenizer.proto)
+        prefixed = tokenizer.parsed().normalizer_spec.add_dummy_prefix
+        settings |= {"add_prefix_space": prefixed, "add_bos_token": start_id is not None}
     converted.save(str(folder / "tokenizer.json"), pretty=False)
     write_json(folder / SETTINGS, settings)
 
