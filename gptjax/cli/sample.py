@@ -46,6 +46,8 @@ def run(args: argparse.Namespace) -> None:
     require(0 < args.num_samples <= MOST_SAMPLES, f"--num_samples={args.num_samples} must be 1 to {MOST_SAMPLES:,}.")
     check_options(**_options(args))  # Refuses bad values before a long load.
     lm = load(args.model, checkpoint=args.checkpoint, quantize=args.quantize, dtype=args.dtype)
+    if advice := ", ".join(f"{key}={value!r}" for key, value in lm.sampling_advice.items()):
+        console.note(f"The model's generation config has {advice}. Here, only this command's flags apply.")
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # A model can write what the locale cannot.
     if args.prompt not in (None, "-"):

@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from gptjax.config import DataConfig, build
+from gptjax.data.tokenizers.conventions import SAMPLING_KEYS
 from gptjax.inference import evaluation, function, probes, scoring
 from gptjax.inference.continuation import Continuation
 from gptjax.inference.decoding import LONGEST_BURST, Decoder
@@ -66,6 +66,12 @@ class LanguageModel:
     def start_tokens(self) -> list[int]:
         """What goes before every prompt: a start token if the model was trained with one, as Llama was."""
         return [] if self._start_id is None else [self._start_id]
+
+    @property
+    def sampling_advice(self) -> dict[str, Any]:
+        """The sampling settings in the model's generation config. `generate` applies only those that it is given."""
+        generation = self.tokenizer.conventions.generation
+        return {key: generation[key] for key in SAMPLING_KEYS if generation.get(key) is not None}
 
     @functools.cached_property
     def opening_token(self) -> int:
@@ -191,13 +197,16 @@ class LanguageModel:
         text_field: str | None = None,
         document_masks: bool | None = None,
         dtype: str | None = None,
+        **reading: Any,
     ) -> evaluation.Evaluation:
         """Loss, perplexity and bits per byte on any source of text, or on `limit` tokens of it.
 
         The model sees `window` tokens at a time, and moves on by `stride`: by default, a whole window. Prepared data
         is scored as the model's run validated, in all that is not given here. `dtype` is that of the arithmetic.
+        `reading` takes the `data` settings that say how files are read, such as `prompt_field` or `encoding`. Of
+        pairs, only the answers are scored.
         """
-        data = build(DataConfig, {"source": source, "text_field": text_field}, "data.")
+        data = evaluation.source_settings(source, {"text_field": text_field, **reading})
         return evaluation.evaluate(self, data, limit, window, stride, document_masks, dtype)
 
     def evaluate_tasks(

@@ -13,7 +13,7 @@ from gptjax.config.data import DataConfig
 from gptjax.data.preparation.passages import PASSAGE_CHARS, Passage, group_files, passages
 from gptjax.data.sources.file import File
 from gptjax.data.sources.readers import Reader
-from gptjax.data.tokenizers.borrowed import NO_END, how_to_end
+from gptjax.data.tokenizers.borrowed import how_to_end
 from gptjax.data.tokenizers.cutting import cut
 from gptjax.data.tokenizers.kinds import CharTokenizer, SentencePieceTokenizer, Tokenizer, WordTokenizer
 from gptjax.system.console import Progress, note, quantity, warn
@@ -40,18 +40,20 @@ def train_tokenizer(sources: list[list[File]], validation: list[File], data: Dat
 
 def require_suited(tokenizer: Tokenizer, sources: list[list[File]], data: DataConfig) -> None:
     """Refuses a borrowed tokenizer that would run documents together, or lose much of a sample of any source."""
-    if data.reading_rules == 1 or tokenizer.kind in (data.tokenizer, "char"):  # That one refuses what it lacks.
+    joins = tokenizer.eos_id is None and data.end_token is None
+    if data.reading_rules == 1 or (tokenizer.lossless and not joins):
         return
-    joins = tokenizer.eos_id is None and data.end_token != NO_END
-    for files in sources if joins or not tokenizer.lossless else ():
-        if texts := [file for file in files if not file.skip and file.format != "tokens"]:
-            sample = list(_candidates(texts, data, _CHECKED_CHARS))
-            require(
-                not joins or sum(passage.opens for passage in sample) < 2,
-                "The tokenizer names no end token, so nothing would tell one document from the next. "
-                + how_to_end(tokenizer),
-            )
-            _require_kept(tokenizer, sample, texts[0].path + " and the files with it" * (len(texts) > 1), data)
+    for files in sources:
+        if not (texts := [file for file in files if not file.skip and file.format != "tokens"]):
+            continue
+        sample = list(_candidates(texts, data, _CHECKED_CHARS))
+        where = texts[0].path + " and the files with it" * (len(texts) > 1)
+        if joins and sum(passage.opens for passage in sample) > 1:
+            finding = f"names no end token, so nothing tells one document of {where} from the next."
+            require(not tokenizer.named, f"The tokenizer {finding} {how_to_end(tokenizer)}")
+            warn(f"the tokenizer {finding}")
+        if not tokenizer.lossless and tokenizer.kind != data.tokenizer:  # Not a `word` one that was asked for.
+            _require_kept(tokenizer, sample, where, data)
 
 
 def _require_kept(tokenizer: Tokenizer, sample: list[Passage], where: str, data: DataConfig) -> None:
@@ -67,7 +69,7 @@ def _require_kept(tokenizer: Tokenizer, sample: list[Passage], where: str, data:
         finding = f"loses {100 * share:.3g}% of the characters in a sample of {where}, most often {commonest}."
         require(
             share <= data.max_lost_share,
-            f"The tokenizer {finding} Use one that knows this text, such as data.tokenizer=bpe, or accept the loss "
+            f"The tokenizer {finding} Choose a tokenizer or a model that knows this text, or accept the loss "
             f"with --config.data.max_lost_share={math.ceil(100 * share) / 100:g}.",
         )
         warn(f"the tokenizer {finding}")

@@ -14,7 +14,6 @@ from gptjax.system.files import read_json
 
 VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "spiece.model", "sentencepiece.model", "merges.txt")
 MODEL_FILES = ("config.json", GENERATION)
-NO_END = "none"
 _USUAL_ENDS = ("<|endoftext|>", "</s>", "[SEP]")
 _OTHER_ENDS = re.compile(r"[\W_]+(eos|eod|end|end.?of.?(text|sentence|sequence|document))[\W_]+", re.IGNORECASE)
 _LISTED = 8
@@ -72,7 +71,8 @@ def _definition(path: epath.Path, conventions: Conventions, rows: int | None) ->
 
     backend: Any
     if path.name == "merges.txt":
-        backend = tokenizers.ByteLevelBPETokenizer(str(path.parent / "vocab.json"), str(path))
+        prefixed = bool(conventions.settings.get("add_prefix_space"))
+        backend = tokenizers.ByteLevelBPETokenizer(str(path.parent / "vocab.json"), str(path), prefixed)
         backend.add_special_tokens([name for name in ["<|endoftext|>"] if backend.token_to_id(name) is not None])
         start = conventions.token("bos_token") or "<|endoftext|>"
         if conventions.settings.get("add_bos_token"):  # Beside a tokenizer.json, this setting has no effect.
@@ -110,7 +110,7 @@ def set_end_token(tokenizer: Tokenizer, data: DataConfig) -> None:
     """Applies `data.end_token`. A model that is trained with the tokenizer will stop at its end token."""
     if data.end_token is not None:
         require(
-            data.end_token == NO_END or data.end_token in tokenizer.named,
+            not data.end_token or data.end_token in tokenizer.named,
             f"data.end_token={data.end_token!r} is no special token of this tokenizer. {how_to_end(tokenizer)}",
         )
         tokenizer.bound(tokenizer.start_id, tokenizer.named.get(data.end_token))
@@ -121,5 +121,5 @@ def set_end_token(tokenizer: Tokenizer, data: DataConfig) -> None:
 def how_to_end(tokenizer: Tokenizer) -> str:
     names = [repr(name) for name in tokenizer.named]
     choices = ", ".join(names[:_LISTED] + ["..."] * (len(names) > _LISTED))
-    without = f"To join documents with nothing between them, set --config.data.end_token={NO_END}."
+    without = 'To join documents with nothing between them, set --config.data.end_token="".'
     return f"Set --config.data.end_token to one of {choices}. {without}" if names else without

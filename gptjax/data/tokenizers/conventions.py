@@ -2,7 +2,6 @@
 
 import dataclasses
 import json
-from collections.abc import Iterable
 from functools import cached_property
 from typing import Any, Self
 
@@ -48,6 +47,11 @@ class Conventions:
         keys = [key for key in config if key.endswith("_token_id") or key in (*SAMPLING_KEYS, "task_specific_params")]
         files = self.files | ({} if generation is None else {GENERATION: generation})
         return dataclasses.replace(self, files=files, model={key: config[key] for key in keys})
+
+    def without_model(self) -> Self:
+        """For a new model, which has only borrowed the tokenizer."""
+        files = {name: text for name, text in self.files.items() if name != GENERATION}
+        return dataclasses.replace(self, files=files, model=None)
 
     def parsed(self, name: str) -> dict[str, Any]:
         return json.loads(self.files.get(name, "{}"))
@@ -107,6 +111,6 @@ def text_of(path: epath.Path) -> str:
     return content.decode("utf-8-sig")
 
 
-def listed(ids: int | Iterable[int] | None) -> list[int]:
+def listed(ids: object) -> list[int]:
     """transformers takes one id or several."""
     return [number for number in (ids if isinstance(ids, list) else [ids]) if isinstance(number, int)]

@@ -35,6 +35,7 @@ _HUB_FILES = [
 def borrow_tokenizer(model: PathLike, data: DataConfig) -> Tokenizer:
     """As data with these settings is tokenized."""
     tokenizer = load_tokenizer(model, reading_rules=data.reading_rules)
+    tokenizer.conventions = tokenizer.conventions.without_model()
     borrowed.set_end_token(tokenizer, data)
     return tokenizer
 
