@@ -20,9 +20,14 @@ if TYPE_CHECKING:
 
 
 def prepare(config: Any, out: PathLike | None = None, shard: tuple[int, int] | None = None) -> data.Corpus:
-    """Tokenizes the config's data into `out`, or into the cache. `shard=(i, n)` does one of n parts."""
+    """Tokenizes the config's data into `out`, or into the cache, and says what was read.
+
+    `shard=(i, n)` does one of n parts.
+    """
     settings, tokenizer = _with_source_model(build(Config, config))
-    return data.prepare(resolve(settings).data, out=out, shard=shard, tokenizer=tokenizer, verify=True)
+    settings = resolve(settings)
+    corpus = data.prepare(settings.data, out=out, shard=shard, tokenizer=tokenizer, verify=True)
+    return data.explain(corpus, settings.data, settings.sequence_length)
 
 
 def plan(
@@ -118,6 +123,7 @@ def fit_scaling_law(
 
 def _with_source_model(config: Config) -> tuple[Config, data.Tokenizer | None]:
     if not config.train.init_from:
+        data.require_tokenizer(config, None)
         return config, None
     from gptjax.run.start import with_source_model  # It imports JAX, which `prepare` otherwise does without.
 

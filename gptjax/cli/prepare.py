@@ -27,6 +27,6 @@ def run(args: argparse.Namespace) -> None:
         shard = int(index), int(count)
     corpus = gptjax.prepare(gptjax.load_config(args.config, args.overrides), args.out, shard)
     if args.json:
-        print_json(corpus.summary())
+        print_json(corpus.summary() | corpus.account)
     else:
         print(console.printable(corpus.path))

@@ -31,12 +31,6 @@ def as_earlier(config: Config, keys: Iterable[str]) -> Config:
     return config
 
 
-def as_stored(config: Config, stored: Config | None) -> Config:
-    """So that the command that began a run resumes it, whatever has become the default since."""
-    values = flatten(stored) if stored else {}
-    return as_earlier(config, [key for key, value in EARLIER.items() if values.get(key) == value])
-
-
 def first_and_later(data: DataConfig) -> tuple[dict[str, Any], dict[str, Any]]:
     """The first release's settings, and the later ones that make a difference. Hashes of old work need them apart."""
     later = {

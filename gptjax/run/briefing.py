@@ -47,8 +47,10 @@ def brief(
         f"{f' ({mesh})' if len(trainer.devices) > 1 else ''}; {train.dtype}; {attention} attention\n"
         f"Workdir:  {workdir.path}"
     )
-    for sentence in extensions.notes(config):
+    for sentence in (*extensions.notes(config), *loader.notes()):
         note(sentence)
+    for sentence in loader.warnings():
+        warn(sentence)
     announce_unused(asked, model.vocabulary)
     if (trained := count_parameters(trainer.blueprint.trained)) < count_parameters(trainer.specs):
         note(f"train.trainable names {trained:,} parameters. The others are frozen.")

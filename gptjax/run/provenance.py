@@ -15,15 +15,20 @@ import jax
 from gptjax.config import Config, extensions
 from gptjax.data import Corpus
 from gptjax.data.corpus import digest
+from gptjax.data.preparation.choice import tokenizer_to_store
 from gptjax.run.source import fingerprint
 from gptjax.run.trainer import Trainer
 from gptjax.storage.run.workdir import Workdir
 from gptjax.system.version import __version__
 
 PACKAGE = Path(__file__).parents[1]
+_NAMED = ("tokenizer", "vocab_size")
 
 
-def record_start(trainer: Trainer, corpus: Corpus, workdir: Workdir, step: int, frozen: dict[str, str]) -> None:
+def record_start(
+    trainer: Trainer, corpus: Corpus, workdir: Workdir, step: int, frozen: dict[str, str], asked: Config
+) -> None:
+    """`asked` is the config before it was made to name the tokenizer in use."""
     resumed = workdir.holds_run()
     earlier = workdir.read_record() if resumed else {}
     packages = ("jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "numpy", "sentencepiece")
@@ -51,13 +56,18 @@ def record_start(trainer: Trainer, corpus: Corpus, workdir: Workdir, step: int, 
         "frozen_models": frozen,
         "starts": [*earlier.get("starts", []), start],
     }
+    data = trainer.config.data
+    passed_over = {key: value for key in _NAMED if (value := getattr(asked.data, key)) != getattr(data, key)}
+    if passed_over := earlier.get("passed_over", passed_over):
+        record["passed_over"] = passed_over
     if trainer.schedule.raises:
         record["raised"] = trainer.schedule.raises
     if (name := trainer.config.train.init_from) and not step:
         record["init_from"] = {"name": name, "fingerprint": fingerprint(name)}
     elif name and "init_from" in earlier:
         record["init_from"] = earlier["init_from"]
-    workdir.write(trainer.config, None if resumed else corpus.tokenizer, record)
+    tokenizer = None if resumed else corpus.tokenizer if name else tokenizer_to_store(data, corpus)
+    workdir.write(trainer.config, tokenizer, record)
 
 
 def record_divergence(config: Config, workdir: Workdir, finding: str) -> None:

@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 
 from gptjax.config import Config, flatten, resolve
+from gptjax.config.earlier import EARLIER, as_earlier
 from gptjax.data import Corpus
 from gptjax.data.corpus import digest
 from gptjax.data.preparation.vocabulary import TRAINERS
@@ -29,6 +30,14 @@ def shapes_learning(key: str) -> bool:
     return not (
         section in ("mesh", "data") or key == "model.vocab_size" or (section == "train" and name in _MAY_CHANGE)
     )
+
+
+def as_stored(config: Config, stored: Config, workdir: Workdir) -> Config:
+    """So that the command that began a run resumes it: under the rules of then, and with the tokenizer in use."""
+    config = as_earlier(config, [key for key, value in EARLIER.items() if flatten(stored)[key] == value])
+    passed_over = workdir.read_record().get("passed_over", {})
+    named = {key: getattr(stored.data, key) for key, value in passed_over.items() if getattr(config.data, key) == value}
+    return replace(config, data=replace(config.data, **named))
 
 
 def require_same_settings(config: Config, stored: Config, workdir: Workdir) -> None:

@@ -4,7 +4,7 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from gptjax.config import Config, ModelConfig, as_dict, build, extensions, resolve
-from gptjax.data import Tokenizer, existing_tokenizer
+from gptjax.data import require_tokenizer
 from gptjax.model import build_model
 from gptjax.system import console
 from gptjax.system.errors import require
@@ -20,9 +20,10 @@ _ADAPTABLE_PARTS = ("block", "attention", "mlp")
 def inherit(config: Config, stored: Config | None, source: "StoredModel | None") -> Config:
     """With what the source model and the stored run decide. It is not yet resolved, as `resume` needs it."""
     model, data, train = config.model, config.data, config.train
+    if not stored or data.tokenizer != stored.data.tokenizer:
+        require_tokenizer(config, source.tokenizer if source else None)
     if source:  # Its architecture, with this config's sequence length.
         model = _adapted(source.config, config)
-        _require_tokenizer(source.tokenizer, config)
         length = train.sequence_length or min(config.sequence_length, model.context_length)
         train = replace(train, sequence_length=length)
         replaced = ", ".join(f"model.{key}" for key in _differences(config.model, model))
@@ -75,17 +76,6 @@ def _differences(asked: ModelConfig, model: ModelConfig) -> dict[str, Any]:
         for key, value in as_dict(asked).items()
         if (value or unset.get(key, value)) != (has.get(key) or unset.get(key, has.get(key)))
     }
-
-
-def _require_tokenizer(theirs: Tokenizer, config: Config) -> None:
-    name = config.data.tokenizer
-    if "data.tokenizer" in config.overridden and name not in (theirs.kind, config.train.init_from):
-        asked = existing_tokenizer(config.data)
-        require(
-            asked and asked.fingerprint == theirs.fingerprint,
-            f"data.tokenizer={name} cannot apply to the trained model in train.init_from, which has a {theirs.kind} "
-            "tokenizer of its own. Leave one of the two out.",
-        )
 
 
 def settle(asked: Config, vocab_size: int = 1) -> Config:

@@ -31,8 +31,9 @@ def open_source(config: Config, workdir: Workdir, stored: Config | None) -> tupl
     """Once the run has a checkpoint it is its own source, and resumes even if the model that it began from is gone."""
     if not (name := config.train.init_from):
         return config, None
-    from gptjax.storage.models import open_model
+    from gptjax.storage.models import open_for_run
 
+    open_model = functools.partial(open_for_run, data=config.data)
     if not (stored and (first := stored.train.init_from) and hosts.on_first(workdir.checkpoints.steps)):
         return config, open_model(name)
     recorded = hosts.on_first(lambda: workdir.read_record().get("init_from"))

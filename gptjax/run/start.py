@@ -3,13 +3,12 @@
 import contextlib
 from collections.abc import Callable, Iterator
 from dataclasses import replace
-from importlib import metadata
 
 import jax
 
 from gptjax.config import Config, extensions
-from gptjax.config.earlier import as_stored
-from gptjax.data import Corpus, Tokenizer, TrainLoader, is_sound, open_corpus, prepare
+from gptjax.data import Corpus, Tokenizer, TrainLoader, open_corpus
+from gptjax.data.preparation.choice import naming_tokenizer
 from gptjax.run import resume
 from gptjax.run.blueprint import Blueprint
 from gptjax.run.briefing import brief
@@ -18,6 +17,7 @@ from gptjax.run.log import Log, OnLog
 from gptjax.run.loop import take_steps
 from gptjax.run.metrics import rewind
 from gptjax.run.outcome import Diverged, Interrupted, TrainResult
+from gptjax.run.preparing import prepare_for_run, tell_of_changes
 from gptjax.run.profiling import Profiling
 from gptjax.run.progress import Progress
 from gptjax.run.provenance import record_divergence, record_start
@@ -32,7 +32,6 @@ from gptjax.run.validation import Validation
 from gptjax.storage.run.claim import claim
 from gptjax.storage.run.workdir import Workdir
 from gptjax.system import console, hosts, runtime
-from gptjax.system.files import is_remote
 
 
 @hosts.depending_on_others()
@@ -46,19 +45,24 @@ def run(
         console.warn(warning)
     hosts.require_shared(workdir.path)
     stored = workdir.read_config() if hosts.on_first(workdir.holds_run) else None
-    config, source = open_source(as_stored(config, stored), workdir, stored)
+    config, source = open_source(resume.as_stored(config, stored, workdir) if stored else config, workdir, stored)
     asked = inherit(config, stored, source)
     if stored:
         resume.require_same_settings(asked, stored, workdir)
     draft, tokenizer = settle(asked), source.tokenizer if source else None
     require_layout(draft, draft.model.vocabulary)
 
-    prepared = prepared or hosts.on_first(lambda: _prepare(draft, workdir, stored, tokenizer))
-    corpus = open_corpus(prepared, draft.data, remade=True)
+    where = prepared or hosts.on_first(lambda: prepare_for_run(draft, workdir, stored, tokenizer))
+    corpus = open_corpus(where, draft.data, remade=True)
+    if tokenizer:  # The data's is its equal, but may lack the model's chat template.
+        corpus = replace(corpus, tokenizer=tokenizer)
     if stored:
         resume.require_same_data(draft, corpus, workdir)
-    settled = settle(asked, corpus.vocab_size)
-    trainer, train = Trainer(settled, segmented=corpus.document_masks), settled.train
+        if not prepared:
+            hosts.on_first(lambda: tell_of_changes(draft, corpus, workdir.path))
+    settled = settle(asked if stored else naming_tokenizer(asked, corpus), corpus.vocab_size)
+    trainer = Trainer(settled, segmented=corpus.document_masks, whole=corpus.packing == "whole")
+    train = settled.train
     trainer.layouts.require_room()
     trainer.blueprint.require_tokenizer(corpus.tokenizer)
     loader = TrainLoader(corpus, context_length=settled.sequence_length, batch_size=train.batch_size, seed=settled.seed)
@@ -84,7 +88,7 @@ def run(
         frozen = resume.frozen_fingerprints(state)
         if start:
             hosts.on_first(lambda: resume.require_same_frozen(frozen, workdir))
-        hosts.on_first(lambda: record_start(trainer, corpus, workdir, start, frozen))
+        hosts.on_first(lambda: record_start(trainer, corpus, workdir, start, frozen, asked))
 
         log = Log(trainer, workdir, steps, check_claim, on_log, copy)
         tasks = [
@@ -109,10 +113,10 @@ def run(
 def with_source_model(config: Config) -> tuple[Config, Tokenizer | None]:
     """The config in the shape of `train.init_from`, if that is set, and that model's tokenizer."""
     if not config.train.init_from:
-        return config, None
-    from gptjax.storage.models import open_model
+        return inherit(config, None, None), None
+    from gptjax.storage.models import open_for_run
 
-    source = open_model(config.train.init_from)
+    source = open_for_run(config.train.init_from, config.data)
     return inherit(config, None, source), source.tokenizer
 
 
@@ -130,25 +134,9 @@ def require_layout(config: Config, vocab_size: int) -> None:
 
 def _follow_raises(trainer: Trainer, config: Config, corpus: Corpus, workdir: Workdir, step: int) -> None:
     cut_to = trainer.config.data.max_tokens if config.data.max_tokens is None else None  # By data.fit_to_run.
-    short = cut_to is not None and corpus.train_tokens >= cut_to
+    short = cut_to is not None and corpus.reaches(cut_to)
     if raises := hosts.on_first(lambda: raises_of(config, workdir, step, short)):
         trainer.follow(Schedule(config.optimizer, config.train.steps, raises))
-
-
-def _prepare(config: Config, workdir: Workdir, stored: Config | None, tokenizer: Tokenizer | None) -> str:
-    """Where the prepared data is. A run on a bucket or on many hosts cannot rely on one machine's cache."""
-    own = workdir.path / "data"
-    same = stored is not None and stored.data == config.data
-    if same and workdir.read_record()["data"]["in_workdir"] and is_sound(own):
-        console.note(f"Using the run's own prepared data, in {own}.")
-        return str(own)
-    if stored and config.data.tokenizer in ("bpe", "unigram") and not own.exists():
-        trained_with = workdir.read_record()["starts"][0]["versions"]["sentencepiece"]
-        if trained_with != metadata.version("sentencepiece"):  # Another version may train other pieces.
-            tokenizer = workdir.read_tokenizer()
-    shared = is_remote(workdir.path) or jax.process_count() > 1
-    out = str(own) if shared else None
-    return prepare(config.data, out=out, tokenizer=tokenizer, lenient=same, workdir=workdir.path).path
 
 
 @contextlib.contextmanager
@@ -162,7 +150,8 @@ def _taken_over(
         def take_over() -> list[int]:
             checks.append(stack.enter_context(claim(workdir.path)))
             if workdir.holds_run():  # Another trainer may have come and gone while the data was prepared.
-                resume.require_same_settings(asked, workdir.read_config(), workdir)
+                stored = workdir.read_config()
+                resume.require_same_settings(resume.as_stored(asked, stored, workdir), stored, workdir)
                 resume.require_same_data(settled, corpus, workdir)
                 workdir.mend()
             workdir.checkpoints.clear_unfinished()

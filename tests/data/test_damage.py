@@ -13,7 +13,7 @@ from corpora import as_jsonl, contents, flip, prepared, prose, save, settings, s
 from gptjax import Error
 from gptjax.data import is_sound, manifest, open_corpus, prepare
 from gptjax.data.preparation import folders, merging, parts
-from gptjax.data.preparation import prepare as preparation
+from gptjax.data.preparation import source as preparation
 from gptjax.system.errors import Outage
 from gptjax.system.files import as_path
 

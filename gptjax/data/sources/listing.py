@@ -1,6 +1,7 @@
 """Turns what `data.source` says into an ordered list of files, each with a stamp of its content."""
 
 import dataclasses
+import os
 import re
 
 from gptjax.config.data import DataConfig
@@ -13,6 +14,7 @@ from gptjax.system.errors import Error, require
 from gptjax.system.files import is_remote
 
 _SCHEMES = {"http": http_files, "https": http_files, "hf": hub_files}
+_BOOKKEEPING = re.compile(r"(state|dataset_info|dataset_dict)\.json|cache-[0-9a-f]{16}\w*\.arrow")
 
 
 def find_files(source: str, data: DataConfig, workdir: str | None = None) -> list[File]:
@@ -23,7 +25,7 @@ def find_files(source: str, data: DataConfig, workdir: str | None = None) -> lis
         elif source.startswith("tfds:"):
             files = tfds_files(source, data)
         elif source.startswith("gs://"):
-            files = bucket_files(source, workdir)
+            files = bucket_files(source, workdir, data.reading_rules)
         elif is_remote(source):
             scheme = source.partition("://")[0]
             require(scheme in _SCHEMES, f"Cannot read {source}. A URL starts with https://, gs:// or hf://.")
@@ -34,7 +36,8 @@ def find_files(source: str, data: DataConfig, workdir: str | None = None) -> lis
         raise Error(f"Cannot read {error.filename or source} ({error.strerror or error}).") from None
     require(files, f"There are no files in {source}. Check data.source.")
     files = [dataclasses.replace(f, format=f.format or data.format or f.named_format) for f in files]
-    return files if data.format else _set_aside(files)
+    files = _without_bookkeeping(files) if data.reading_rules > 1 else files
+    return files if data.format else _set_aside(files, data)
 
 
 def is_on_disk(source: str) -> bool:
@@ -44,7 +47,19 @@ def is_on_disk(source: str) -> bool:
     return not is_remote(source) and not source.startswith("tfds:")
 
 
-def _set_aside(files: list[File]) -> list[File]:
+def _without_bookkeeping(files: list[File]) -> list[File]:
+    """Of what `datasets` saves to disk, only the tables are data, and not those that it caches beside them."""
+    tables = {os.path.dirname(file.path) for file in files if file.suffix == ".arrow"}
+    folders = tables | set(map(os.path.dirname, tables))
+    return [
+        dataclasses.replace(file, skip=file.skip or "not data")
+        if file.stray and _BOOKKEEPING.fullmatch(file.name) and os.path.dirname(file.path) in folders
+        else file
+        for file in files
+    ]
+
+
+def _set_aside(files: list[File], data: DataConfig) -> list[File]:
     """Marks what lies beside a dataset without being part of it."""
     wanted = [file for file in files if not file.skip]
     if any(re.search(r"(^|_)train(_\d+)?\.bin$", file.name) for file in wanted):
@@ -53,7 +68,8 @@ def _set_aside(files: list[File]) -> list[File]:
         unwanted = {}
     else:
         unwanted = {file.path: "binary" for file in wanted if file.format == "tokens"}
-        if any(file.format in ("json", "csv", "tsv", "parquet") for file in wanted):
+        tables = ("json", "csv", "tsv", "parquet", *["arrow"] * (data.reading_rules > 1))
+        if any(file.format in tables for file in wanted):
             papers = re.compile(r"(readme|licen[sc]e|dataset_infos?)(\.\w+)?", re.IGNORECASE)
             unwanted |= {file.path: "not data" for file in wanted if papers.fullmatch(file.name)}
     return [dataclasses.replace(file, skip=file.skip or unwanted.get(file.path)) for file in files]

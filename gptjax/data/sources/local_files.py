@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import BinaryIO
 
 from gptjax.data.sources.file import File, is_hidden
+from gptjax.data.sources.hub import is_hub_name
 from gptjax.data.sources.outputs import Outputs
 from gptjax.system.errors import did_you_mean, require
 from gptjax.system.files import as_path, cache_dir
@@ -26,10 +27,12 @@ def local_files(source: str, named: Collection[str] = (), workdir: str | None = 
         return stamp_files([(path, None)], stray=False)
     root = next(parent for parent in path.parents if os.path.isdir(parent))  # Its name may hold brackets.
     matches = sorted(root / m for m in glob.glob(str(path.relative_to(root)), root_dir=root, recursive=True))
+    is_hub_dataset = "/" in source and is_hub_name(source) and not File(source, 0, "").named_format
+    on_hub = f" For a dataset on the Hugging Face Hub, write hf://datasets/{source}." * is_hub_dataset
     require(
         matches,
         f"The data source {source} matches no file or folder, and is none of the named datasets "
-        f"({', '.join(named)}).{did_you_mean(path.name, [*named, *os.listdir(root)])}",
+        f"({', '.join(named)}).{did_you_mean(path.name, [*named, *os.listdir(root)])}{on_hub}",
     )
     seen: set[Path] = set()
     ours = _outputs(root, workdir)

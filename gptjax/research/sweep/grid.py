@@ -14,12 +14,14 @@ from etils import epath
 from gptjax.config import Config, as_dict, build, flatten, resolve
 from gptjax.config.earlier import EARLIER, as_earlier, first_and_later, lacking
 from gptjax.config.schema import apply_overrides
-from gptjax.data import Corpus, TrainLoader, is_prepared, is_sound, open_corpus, prepare
+from gptjax.data import Corpus, TrainLoader, explain, is_prepared, is_sound, open_corpus, prepare
 from gptjax.data.corpus import digest
+from gptjax.data.preparation.choice import naming_tokenizer
 from gptjax.research.likeness import caveats
 from gptjax.research.results import ENTRY, Run, label, read_entry, read_run
 from gptjax.research.sweep import workers
 from gptjax.research.sweep.slots import Slot, find_slots
+from gptjax.run.preparing import tell_of_changes
 from gptjax.run.resume import shapes_learning
 from gptjax.run.start import with_source_model
 from gptjax.run.tracking import require_wandb
@@ -199,8 +201,10 @@ def _plan(
             require_wandb(config)
             if (needs := (resolved.data, config.train.init_from)) not in corpora:
                 corpora[needs] = _corpus(resolved, tokenizer, root)
+                tell_of_changes(resolved, corpora[needs], root)
             corpus = corpora[needs]
             TrainLoader(corpus, context_length=resolved.sequence_length, batch_size=1, seed=0)  # Is there enough?
+        config = naming_tokenizer(config, corpus)
         if not config.train.init_from:
             config = dataclasses.replace(config, model=dataclasses.replace(config.model, vocab_size=corpus.vocab_size))
 
@@ -227,13 +231,13 @@ def _settings_in(path: epath.Path) -> dict[str, Any] | None:
 def _corpus(config: Config, tokenizer: Any, root: epath.Path) -> Corpus:
     """In the cache; or, since a sweep on a bucket moves between machines, on that bucket."""
     if not is_remote(root) or (is_remote(config.data.source) and is_prepared(config.data.source)):
-        return prepare(config.data, tokenizer=tokenizer, workdir=root)
+        return explain(prepare(config.data, tokenizer=tokenizer, workdir=root), config.data)
     first, later = first_and_later(config.data)
     spelled = ", ".join(f"{key}={value!r}" for key, value in (first | later).items())
     folder = root / "data" / digest(f"DataConfig({spelled})", config.train.init_from)[:_HASH_DIGITS]
     if is_sound(folder):
         return open_corpus(folder, config.data)
-    return prepare(config.data, out=folder, tokenizer=tokenizer, workdir=root)
+    return explain(prepare(config.data, out=folder, tokenizer=tokenizer, workdir=root), config.data)
 
 
 def _name(index: int, overrides: Mapping[str, Any]) -> str:

@@ -16,7 +16,7 @@ from corpora import as_csv, as_jsonl, contents, prepared, prose, save, stored, t
 from gptjax import Error
 from gptjax.data import open_corpus
 from gptjax.data.preparation import folders, merging, parts
-from gptjax.data.preparation import prepare as preparation
+from gptjax.data.preparation import source as preparation
 from gptjax.main import main
 
 DOCUMENTS = prose(300)
@@ -174,7 +174,7 @@ def test_the_command_continues_after_sigkill(tmp_path):
 def test_a_source_that_changes_during_the_work_is_refused(source, tmp_path, monkeypatch):
     original, expected = (source / "d.jsonl").read_bytes(), prepared(source).fingerprint
     with monkeypatch.context() as patch, pytest.raises(Error, match=r"d\.jsonl changed while"):
-        patch.setattr(preparation, "_probe", lambda *_: save(source / "d.jsonl", as_jsonl(["other"])))
+        patch.setattr(preparation, "probe", lambda *_: save(source / "d.jsonl", as_jsonl(["other"])) and [])
         prepared(source, tmp_path / "out")
     save(source / "d.jsonl", original)
     assert prepared(source, tmp_path / "out").fingerprint == expected

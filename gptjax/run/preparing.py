@@ -1,0 +1,63 @@
+"""Finds or prepares a run's data, and says what was read, or for an old run, what would be read otherwise today."""
+
+import contextlib
+from dataclasses import replace
+from importlib import metadata
+
+import jax
+
+from gptjax.config import Config
+from gptjax.config.data import READING_RULES
+from gptjax.data import Corpus, Tokenizer, explain, is_sound, prepare
+from gptjax.data.preparation.changes import changed_reading
+from gptjax.data.preparation.vocabulary import TRAINERS
+from gptjax.data.sources.listing import is_on_disk
+from gptjax.storage.run.workdir import Workdir
+from gptjax.system import console
+from gptjax.system.errors import Error
+from gptjax.system.files import PathLike, as_path, is_remote
+
+
+def prepare_for_run(config: Config, workdir: Workdir, stored: Config | None, tokenizer: Tokenizer | None) -> str:
+    """Where the prepared data is. A run on a bucket or on many hosts cannot rely on one machine's cache."""
+    own = workdir.path / "data"
+    same = stored is not None and stored.data == config.data
+    if same and workdir.read_record()["data"]["in_workdir"] and is_sound(own):
+        console.note(f"Using the run's own prepared data, in {own}.")
+        return str(own)
+    if stored and not tokenizer and config.data.tokenizer == stored.data.tokenizer:
+        if config.data.tokenizer not in TRAINERS:  # Its file may have changed or gone.
+            tokenizer = workdir.read_tokenizer()
+        elif config.data.tokenizer in ("bpe", "unigram") and not own.exists():
+            trained_with = workdir.read_record()["starts"][0]["versions"]["sentencepiece"]
+            if trained_with != metadata.version("sentencepiece"):  # Another version may train other pieces.
+                tokenizer = workdir.read_tokenizer()
+    shared = is_remote(workdir.path) or jax.process_count() > 1
+    out = str(own) if shared else None
+    corpus = prepare(config.data, out=out, tokenizer=tokenizer, lenient=same, workdir=workdir.path)
+    return corpus.path if stored else explain(corpus, config.data).path
+
+
+def tell_of_changes(config: Config, corpus: Corpus, workdir: PathLike) -> None:
+    """For a stored run or sweep. No failure of the comparison keeps it from going on."""
+    data, folder = config.data, str(as_path(workdir))
+    if data.reading_rules == READING_RULES:
+        return
+    change: str | None = "perhaps read the source otherwise."
+    # A run with data of its own needs no source, and listing one can mean a download.
+    if not corpus.path.startswith(f"{folder}/data") or all(map(is_on_disk, data.mixture or [data.source])):
+        with contextlib.suppress(Error):
+            tokenizer = _of_model_today(config) if config.train.init_from else None
+            if tokenizer and tokenizer.fingerprint != corpus.tokenizer.fingerprint:
+                change = f"give other tokens with the tokenizer of {config.train.init_from}."
+            else:
+                change = changed_reading(data, folder, tokenizer)
+    if change:
+        console.note(f"{folder} keeps the data that it began with (data.reading_rules=1). A new run would {change}")
+
+
+def _of_model_today(config: Config) -> Tokenizer:
+    from gptjax.storage.models import open_for_run
+
+    with console.muted():
+        return open_for_run(str(config.train.init_from), replace(config.data, reading_rules=READING_RULES)).tokenizer
