@@ -38,6 +38,9 @@ def passages(reader: Reader) -> Iterator[Passage | Skip | np.ndarray]:
         if not isinstance(item, Document):
             yield item
             continue
+        if type(item.pieces) is tuple and len(text := "".join(item.pieces)) <= PASSAGE_CHARS:  # A record, never blank.
+            yield Passage(text, item.prompt, True, True, item.prompt[-CONTEXT_CHARS:])
+            continue
         texts = cut(item.pieces, PASSAGE_CHARS)
         text, following, opens = next(texts, ""), next(texts, None), True
         if following is None and (not text or text.isspace()):

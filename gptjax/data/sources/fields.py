@@ -66,13 +66,20 @@ class Selection:
         self._first_rules, self._named = data.reading_rules == 1, bool(data.text_field)
         used = [text, *prompts.values()]
         self.columns = list(dict.fromkeys(path[0] for path in used))
+        self._flat = all(len(path) == 1 for path in used)
         left_out = tuple(".".join(path) for path in every if path not in used)
         self.fields = Fields(".".join(text), tuple(map(".".join, prompts.values())), left_out)
 
     def examples(self, record: dict[str, Any], encoding: str) -> list[tuple[str, str]]:
         """The text and the prompt of each document in a record. Bytes are in `encoding`."""
-        if not self._prompts and type(text := record.get(self._text[0])) is str and len(self._text) == 1:
-            return [(text, "")]  # Most records of most corpora.
+        if self._flat and type(text := record.get(self._text[0])) is str:  # Most records, at twice the speed.
+            prompt = ""
+            for literal, name in self._parts:
+                if type(cell := record.get(self._prompts[name][0]) if name else "") is not str:
+                    break
+                prompt += literal + cell
+            else:
+                return [(text, prompt)]
         for column in self.columns:
             # A list is many documents only where the user has asked for that field.
             if (self._first_rules or (column == self._text[0] and not self._named)) and is_list(record.get(column)):

@@ -100,11 +100,12 @@ class Reader:
                 require(file.stray, f"{file.path} is not text. Unpack it, or save it as text, JSON, CSV or Parquet.")
                 yield Skip("binary", file.path)
             else:
-                yield from self._decoded(decoding.decoded(stream, encoding), head.decode(encoding, errors="ignore"))
+                yield from self._decoded(decoding.decoded(stream, encoding), head)
 
-    def _decoded(self, text: io.TextIOWrapper, start: str) -> Iterator[Item]:
+    def _decoded(self, text: io.TextIOWrapper, head: bytes) -> Iterator[Item]:
         file, data = self.file, self.data
         if file.format == "json":
+            start = head.decode(self._encoding, errors="ignore")
             return self._documents(json_records(text, start, file.suffix == ".json", self._choose, data))
         if file.format in ("csv", "tsv"):
             return self._documents(records.csv_records(file.path, text, file.format == "tsv", self._choose, data))

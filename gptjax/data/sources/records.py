@@ -16,6 +16,7 @@ from gptjax.system import scopes
 
 MAX_RECORD_CHARS = 1 << 26
 MAX_NESTING = 100
+_NESTED = (dict, list)
 TOO_LONG = f"the record is longer than the limit of {MAX_RECORD_CHARS:,} characters. Save long texts as text files"
 TOO_DEEP = f"the record nests deeper than the limit of {MAX_NESTING} levels"
 
@@ -65,7 +66,7 @@ def object_records(values: Values, choose: Choose, data: DataConfig) -> Records:
     """Of values that are dictionaries or bare strings. The first few settle which fields to use."""
     first, chosen = list(itertools.islice(values, SAMPLED)), False
     for number, value in itertools.chain(first, values):
-        if isinstance(value, dict | list) and _too_deep(value):
+        if isinstance(value, _NESTED) and _too_deep(value):
             value = Broken(TOO_DEEP)
         elif isinstance(value, dict):
             if not chosen:
@@ -81,8 +82,13 @@ def object_records(values: Values, choose: Choose, data: DataConfig) -> Records:
 def _too_deep(record: Any) -> bool:
     level = [record]
     for _ in range(MAX_NESTING):
-        children = (child for node in level for child in (node.values() if isinstance(node, dict) else node))
-        if not (level := [child for child in children if isinstance(child, dict | list)]):
+        level = [
+            child
+            for node in level
+            for child in (node.values() if isinstance(node, dict) else node)
+            if isinstance(child, _NESTED)
+        ]
+        if not level:
             return False
     return True
 
