@@ -115,4 +115,5 @@ def _is_record(outer: dict[str, Any], inner: dict[str, Any], data: DataConfig) -
         return text in keys
     named = [name for name in (data.text_field, *(name for _, name in data.prompt_parts)) if name]
     starts = {name.partition(".")[0] for name in named if name not in inner}
-    return is_chat(outer) or any(start in outer and start not in inner for start in starts)
+    one_chat = is_chat(outer) and ("role" in inner or "value" in inner)  # A messenger's export is a list of texts.
+    return one_chat or any(start in outer and start not in inner for start in starts)

@@ -48,6 +48,7 @@ FORMS = {
     "one line.json": json.dumps([{"text": text} for text in DOCUMENTS]),
     "strings.json": json.dumps(DOCUMENTS),
     "wrapped.json": json.dumps({"version": 1, "data": [{"text": text} for text in DOCUMENTS]}, indent=1),
+    "export.json": json.dumps({"name": "Notes", "messages": [{"from": "me", "text": text} for text in DOCUMENTS]}),
     "pretty objects.jsonl": "\n".join(json.dumps({"text": text}, indent=2) for text in DOCUMENTS),
     "plain.csv": CSV,
     "plain.tsv": TSV,
