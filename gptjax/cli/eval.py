@@ -7,7 +7,7 @@ from typing import Any
 
 from gptjax.cli import flags
 from gptjax.cli.output import print_json, print_table
-from gptjax.config.data import SOURCE_KEYS, DataConfig
+from gptjax.config.data import PACKINGS, SOURCE_KEYS, DataConfig
 from gptjax.system import console
 from gptjax.system.errors import require
 
@@ -37,6 +37,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
         action=argparse.BooleanOptionalAction,
         help="keep prepared documents from seeing one another (default: as the run did)",
     )
+    parser.add_argument("--packing", choices=PACKINGS, help="of prepared examples (default: as the run did)")
     parser.add_argument(
         "--num_fewshot", type=int, metavar="N", help="solved examples before each of a task's (default: its own)"
     )
@@ -50,7 +51,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> None:
     from gptjax.inference import load
 
-    keys = ("stride", "document_masks", *SOURCE_KEYS)
+    keys = ("stride", "document_masks", "packing", *SOURCE_KEYS)
     options = {key: value for key in keys if (value := getattr(args, key)) is not None}
     for key in options:
         require(args.tasks is None, f"--{key} goes with --data, not --tasks. Leave it out.")

@@ -13,6 +13,7 @@ from gptjax.data.preparation.passages import documents
 from gptjax.data.sources import token_files
 from gptjax.data.sources.listing import find_files
 from gptjax.data.sources.readers import Reader
+from gptjax.data.sources.splits import divide
 from gptjax.system.errors import require
 
 
@@ -23,17 +24,22 @@ class Encoded(NamedTuple):
 
 def encoded_documents(tokenizer: Tokenizer, data: DataConfig, notes: list[str]) -> Iterator[Encoded]:
     """Without start and end tokens. Finish each before asking for the next. It adds what it learns to `notes`."""
-    files = find_files(data.source, data)
+    found = find_files(data.source, data)
+    splits = divide(found, data)
+    files = splits.validation or splits.left_out.get("the test split") or found
+    token_files.require_made_by(found, tokenizer, data)
+    if files is not found:
+        more = f" and {len(files) - 1:,} more" * (len(files) > 1)
+        notes.append(f"{data.source} has splits, so only {files[0].path}{more} is scored. To score others, name them.")
     unused.refuse(data, unused.on_reading(data, files), lenient=False)
-    token_files.require_made_by(files, tokenizer, data)
-    told = False
+    before = len(notes)
     for file in files:
         reader = Reader(file, data)
         if file.format == "tokens":
             yield from _between_ends((ids for ids in reader if isinstance(ids, np.ndarray)), tokenizer, file.path)
             continue
         for pieces, prompt in documents(reader):
-            if not told and (told := bool(reader.notes)):
+            if len(notes) == before:  # One file's are enough.
                 notes += reader.notes
             if prompt:
                 yield Encoded(tokenizer.encode_batch(["".join(pieces)], [prompt]), tokenizer.encode(prompt))

@@ -54,7 +54,8 @@ class Evaluation:
 def source_settings(source: PathLike, settings: dict[str, Any]) -> DataConfig:
     """None leaves a setting at its default."""
     for key in settings:
-        require(key in SOURCE_KEYS, f"{key} is no setting of how a source is read.{did_you_mean(key, SOURCE_KEYS)}")
+        known = key in (*SOURCE_KEYS, "packing")
+        require(known, f"{key} is no setting of how a source is read.{did_you_mean(key, SOURCE_KEYS)}")
     given = {key: value for key, value in settings.items() if value is not None}
     return build(DataConfig, {"source": source, **given}, "data.")
 
@@ -80,10 +81,11 @@ def evaluate(
         for key in SOURCE_KEYS:
             unset = getattr(data, key) == getattr(DataConfig, key)
             require(unset, f"{data.source} is prepared, so no file of it is read again. Leave {key} out.")
-        again = Revalidation(lm, data.source, limit, width, step, masks, dtype)
+        again = Revalidation(lm, data.source, limit, width, step, masks, dtype, data.packing)
         figures, masks, dtype, notes = again.score(), again.masks, again.dtype, again.notes()
     else:
         require(masks is not False, "Documents of a text never see one another. To pack them, prepare the text first.")
+        require(data.packing is None, "Documents of a text are scored alone. To pack them, prepare the text first.")
         masks, dtype = True, dtype or lm.model.execution.dtype
         notes = ["Of prompts and answers, only the answers are scored."] * data.has_prompts
         figures = _score_text(lm, encoded_documents(lm.tokenizer, data, notes), limit, width, step, dtype)

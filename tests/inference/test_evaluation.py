@@ -1,5 +1,6 @@
 """`score`, `logits` and `evaluate`, against a token at a time."""
 
+import dataclasses
 import json
 import math
 
@@ -9,6 +10,7 @@ from runs import metrics
 from small_models import CONTEXT, LLAMA, next_log_probs, random_text, small_model, stored_model
 
 import gptjax
+from gptjax.data.tokenizers.kinds import ByteTokenizer
 from gptjax.inference import LanguageModel, scoring
 from gptjax.inference.scoring import sliding_windows
 
@@ -79,6 +81,52 @@ def test_a_document_read_in_pieces_and_a_limit(tmp_path, monkeypatch):
     assert lm.evaluate(tmp_path / "whole.txt", stride=11, limit=333) == expected
 
 
+@pytest.mark.parametrize("limit", [None, 60])
+def test_of_pairs_only_the_answers_are_scored(tmp_path, limit):
+    lm = small_model()
+    pairs = [
+        ("a" + random_text(size, seed=size), "b" + random_text(more)) for size, more in [(9, 5), (20, 99), (99, 7)]
+    ]
+    (tmp_path / "d.jsonl").write_text("".join(json.dumps({"q": q, "a": {"text": a}}) + "\n" for q, a in pairs))
+    scores = []
+    for prompt, answer in pairs:
+        opened = f"\n{prompt}\n{answer}"
+        for at in range(len(opened) - len(answer), len(opened)):
+            scores.append(log_probs(lm, opened[max(0, at - CONTEXT) : at + 1])[-1])
+    result = lm.evaluate(tmp_path / "d.jsonl", prompt_template="{q}\\n", text_field="a.text", stride=1, limit=limit)
+    assert result.tokens == len(scores[:limit])
+    assert result.loss == pytest.approx(-np.mean(scores[:limit]), abs=1e-5)
+
+
+def test_any_source_scores_as_its_documents_do(tmp_path):
+    lm, texts = small_model(), ["a cat", "a dog", "the hen"]
+    (tmp_path / "plain.json").write_text(json.dumps(texts))
+    (tmp_path / "lines.txt").write_text("\n".join(texts), encoding="utf-16-le")
+    (tmp_path / "parted.txt").write_text("<|>".join(texts))
+    (tmp_path / "bare.csv").write_text("".join(f"1,{text}\n" for text in texts))
+    for folder, held in (("one", "valid"), ("other", "test")):
+        (tmp_path / folder).mkdir()
+        for split in ("train", "test", held):
+            (tmp_path / folder / f"{split}.json").write_text(json.dumps(texts if split == held else ["more"]))
+    sources = {"lines.txt": {"format": "lines", "encoding": "utf-16-le"}, "parted.txt": {"separator": "<|>"}}
+    sources |= {"bare.csv": {"csv_header": False}, "one": {}, "other": {}}
+    expected = lm.evaluate(tmp_path / "plain.json")
+    for name, options in sources.items():
+        result = lm.evaluate(tmp_path / name, **options)
+        assert (result.loss, result.tokens) == (expected.loss, 17), name
+    assert "only " + str(tmp_path / "other/test.json") in result.notes[0]
+
+
+def test_a_token_file_scores_as_its_text_does(tmp_path):
+    stored = stored_model(LLAMA, vocab_size=257)
+    lm = LanguageModel(dataclasses.replace(stored, tokenizer=ByteTokenizer()))
+    (tmp_path / "a.json").write_text(json.dumps(["a cat", "the hen"]))
+    np.array([256, *b"a cat", 256, *b"the hen", 256], "<u4").tofile(tmp_path / "a.bin")
+    assert lm.evaluate(tmp_path / "a.bin", token_dtype="uint32") == lm.evaluate(tmp_path / "a.json")
+    with pytest.raises(gptjax.Error, match="holds the id 256"):
+        small_model().evaluate(tmp_path / "a.bin", token_dtype="uint32")
+
+
 def test_prepared_data_gives_the_loss_that_training_logged(unbroken, run_file):
     corpus = gptjax.prepare(gptjax.load_config(run_file))
     result = gptjax.load(unbroken).evaluate(corpus.path)
@@ -110,6 +158,9 @@ def test_prompts_in_prepared_data_are_not_scored(tmp_path):
         ("ab", {"limit": 10**400}, "limit must be at most"),
         ("ab", {"window": 0}, "window=0"),
         ("ab", {"document_masks": False}, "prepare the text"),
+        ("ab", {"packing": "whole"}, "prepare the text"),
+        ("ab", {"prompt_field": "a"}, "has no effect"),
+        ("ab", {"seperator": "a"}, "Did you mean separator"),
         ("aB", {}, "'B'"),
     ],
 )

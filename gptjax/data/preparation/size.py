@@ -6,6 +6,7 @@ from gptjax.config.data import DataConfig
 from gptjax.data.corpus import open_corpus
 from gptjax.data.preparation import folders
 from gptjax.data.sources.listing import find_files, is_on_disk
+from gptjax.data.sources.splits import divide
 from gptjax.system.errors import Error
 
 _BYTES_A_TOKEN = {"byte": 1.0, "char": 1.0, "word": 6.0}
@@ -29,7 +30,7 @@ def training_tokens(data: DataConfig) -> Size | None:
     try:
         if all(map(folders.is_prepared, sources)):
             return Size(sum(open_corpus(source).train_tokens for source in sources), True)
-        files = [file for source in sources for file in find_files(source, data) if not file.skip]
+        files = [file for source in sources for file in divide(find_files(source, data), data).train if not file.skip]
     except Error:  # A plan needs no data.
         return limit
     if any(

@@ -134,5 +134,5 @@ def _names(data: DataConfig, corpus: Corpus) -> bool:
 
 
 def on_corpus(data: DataConfig, corpus: Corpus) -> Iterator[Unused]:
-    if corpus.tokenizer.eos_id is None and corpus.documents > 1:
+    if not corpus.document_masks and corpus.documents > 1:
         yield Unused("document_masks", "the tokenizer has no end token to tell the documents apart")

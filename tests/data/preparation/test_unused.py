@@ -86,6 +86,8 @@ def test_a_key_that_another_overrules_is_refused_or_draws_a_warning(sources, cap
         prepared("a.txt", val_source="held.txt", val_fraction=0.3)
     with pytest.raises(Error, match="format='json' has no effect"):
         prepared("python_stdlib", format="json")
+    with pytest.raises(Error, match="end_token='</s>' has no effect"):
+        prepared("a.txt", end_token="</s>")
     prepared("a.txt", vocab_size=300, sample_chars=99)
     assert capsys.readouterr().err.count("has no effect, since data.tokenizer=byte") == 2
 
