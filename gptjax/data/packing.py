@@ -135,7 +135,7 @@ class Report:
     """How training and validation splits pack into a window. `train` has those that are kept whole, by their index."""
 
     def __init__(self, sources: Sequence[Tokens], validations: Sequence[Tokens], window: int) -> None:
-        self._window, self._mixed = window, len(sources) > 1
+        self._window, self._sources = window, len(sources)
         self.train = {i: Packing(split, window) for i, split in enumerate(sources) if isinstance(split, Examples)}
         distinct = {tuple(shard.digest for shard in split.shards): split for split in validations}.values()
         self._val = [Packing(split, window) for split in distinct if isinstance(split, Examples)]
@@ -186,7 +186,7 @@ class Report:
             )
 
     def _of(self, index: int) -> str:
-        return f" of source {index}" * self._mixed
+        return f" of source {index}" * (self._sources > 1)
 
     def _fix(self) -> str:
         every = [*self.train.values(), *self._val]
@@ -195,10 +195,11 @@ class Report:
         spared = (len(too_long) + sum(packing.examples for packing in every)) // 100
         most = too_long[spared] if spared < len(too_long) else longest  # A few may be far longer than the rest.
         nearly = f" (one of {most:,} holds 99%)" if most < longest / 2 else ""
-        return (
-            f"A window of {longest:,} holds them all{nearly}: set --config.model.context_length={longest}, and "
-            "train.sequence_length if that is set. With --config.data.packing=stream, they are cut instead."
+        flags = (
+            f": set --config.model.context_length={longest}, and train.sequence_length if that is set. With "
+            "--config.data.packing=stream, they are cut instead"
         )
+        return f"A window of {longest:,} holds them all{nearly}{flags if self._sources else ''}."
 
 
 def _too_long(*packings: Packing) -> str:

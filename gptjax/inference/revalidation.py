@@ -92,13 +92,15 @@ class Revalidation:
         doubts = self._report.warnings() + windows.doubts()
         if not (run := self._lm.measure):
             return doubts
+        same = self._own.fingerprint == run.data  # Other data may have no example that fits the run's window.
+        corpus, window = (self._own, run.window) if same else (windows.corpus, windows.context_length)
         interim, final = (
-            ValidationSet(self._own, context_length=run.window, max_tokens=tokens).tokens
+            ValidationSet(corpus, context_length=window, max_tokens=tokens).tokens
             for tokens in (run.eval_tokens, run.final_eval_tokens)
         )
         logged = weighted_validations(self._workdir) if self._workdir and windows.mixed else {}
         differences = {
-            "other data": self._own.fingerprint != run.data,
+            "other data": not same,
             f"a window of {run.window:,}": windows.context_length != run.window,
             f"data.packing={self._own.packing}": windows.corpus.packing != self._own.packing,
             "windows that do not overlap": self._stride != windows.context_length,
