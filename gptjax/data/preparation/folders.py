@@ -35,7 +35,7 @@ from gptjax.system.files import as_path, cache_dir, is_remote, write_atomic
 _CHEAP_COPY_BYTES = 10 << 30
 _QUICK_BYTES = 64 << 20
 _PART = r"\d{7}-\d{7}\.(npz|json)"
-_SHARD = r"(train|val)-\d{6}\.tokens(\.crc32)?"
+_SHARD = r"(train|val)-(\d{6}|lengths)\.tokens(\.crc32)?"
 _TOKENIZER = r"gptjax_tokenizer\.json|sentencepiece\.model|tokenizer\.json"
 
 
@@ -124,7 +124,7 @@ def _clear(folder: epath.Path, pattern: str) -> None:
 
 def verify(corpus: Corpus, data: DataConfig, asked: bool) -> Corpus:
     """Reads every shard, if `asked` to or if that takes a moment, and mends the checksums of its blocks."""
-    shards = list(dict.fromkeys(shard for tokens in corpus.sources + corpus.validations for shard in tokens.shards))
+    shards = corpus.shards
     if not asked and (sum(shard.bytes for shard in shards) > _QUICK_BYTES or any(is_remote(s.path) for s in shards)):
         return corpus
     with Progress(f"Checking {corpus.path}", total=len(shards)) as progress:
