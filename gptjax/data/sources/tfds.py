@@ -25,17 +25,18 @@ from gptjax.system.console import warn
 from gptjax.system.errors import Error, Outage, require
 from gptjax.system.files import as_path, is_remote, write_atomic
 
+_SOURCE = re.compile(r"tfds:([^:]+(?::[\d*]+\.[\d*]+\.[\d*]+)?)(?::(.+))?")
 _BUILT_WHOLE = "built_by_gptjax.txt"  # Version 0.1.0 would have built this dataset short.
 
 
 @tfds_internals.adapted()
 def tfds_files(source: str, data: DataConfig) -> list[File]:
     """The files of `tfds:NAME[/CONFIG][:VERSION][:SPLIT]`, which is built first if need be."""
-    match = re.fullmatch(r"tfds:([^:]+(?::[\d*]+\.[\d*]+\.[\d*]+)?)(?::(.+))?", source)
+    match = _SOURCE.fullmatch(source)
     if not match:
         raise Error(f"Cannot read {source}. Write tfds:NAME or tfds:NAME:SPLIT.")
     name, split = match[1], match[2] or "train"
-    builder = _builder(name, data.tfds_dir and str(as_path(data.tfds_dir)))
+    builder = _builder(name, data)
     try:
         shards = builder.info.splits[split].file_instructions
     except (KeyError, ValueError, AssertionError):
@@ -55,6 +56,16 @@ def tfds_files(source: str, data: DataConfig) -> list[File]:
         file, shard = max(zip(files, shards, strict=True), key=lambda pair: pair[1].examples_in_shard)
         _require_whole(source, file, shard.examples_in_shard, thinned, data)
     return files
+
+
+def tfds_validation(data: DataConfig) -> str | None:
+    """The source that is the dataset's own validation split, if `data.source` is a dataset and names no split."""
+    match = _SOURCE.fullmatch(data.source)
+    if not match or match[2] or data.reading_rules == 1:
+        return None
+    with tfds_internals.adapted():
+        splits = list(_builder(match[1], data).info.splits)
+    return next((f"{data.source}:{split}" for split in ("validation", "valid", "dev") if split in splits), None)
 
 
 def _require_whole(source: str, file: File, length: int, thinned: bool, data: DataConfig) -> None:
@@ -82,9 +93,10 @@ def _require_whole(source: str, file: File, length: int, thinned: bool, data: Da
         warn(f"{finding} This run goes on with those that it began with. For a new run, build it again:\n  {command}")
 
 
-def _builder(name: str, folder: str | None) -> Any:
+def _builder(name: str, data: DataConfig) -> Any:
     import tensorflow_datasets as tfds
 
+    folder = data.tfds_dir and str(as_path(data.tfds_dir))
     if folder and (builder := tfds_internals.built_in(folder, name)):
         return builder
     try:
