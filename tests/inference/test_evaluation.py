@@ -1,6 +1,5 @@
 """`score`, `logits` and `evaluate`, against a token at a time."""
 
-import dataclasses
 import json
 import math
 
@@ -118,8 +117,7 @@ def test_any_source_scores_as_its_documents_do(tmp_path):
 
 
 def test_a_token_file_scores_as_its_text_does(tmp_path):
-    stored = stored_model(LLAMA, vocab_size=257)
-    lm = LanguageModel(dataclasses.replace(stored, tokenizer=ByteTokenizer()))
+    lm = LanguageModel(stored_model(LLAMA, ByteTokenizer()))
     (tmp_path / "a.json").write_text(json.dumps(["a cat", "the hen"]))
     np.array([256, *b"a cat", 256, *b"the hen", 256], "<u4").tofile(tmp_path / "a.bin")
     assert lm.evaluate(tmp_path / "a.bin", token_dtype="uint32") == lm.evaluate(tmp_path / "a.json")

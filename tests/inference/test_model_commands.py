@@ -2,6 +2,8 @@
 
 import io
 import json
+import re
+import shlex
 import sys
 
 import pytest
@@ -56,6 +58,15 @@ def test_eval(run, tmp_path):
     expected = small_model().evaluate(tmp_path / "a.txt", limit=7)
     assert json.loads(run("eval", f"--data={tmp_path}", "--limit=7", "--json").out) == vars(expected)
     assert f"{expected.bits_per_byte:.4f}" in run("eval", f"--data={tmp_path}", "--limit=7").out
+
+
+def test_eval_takes_the_flags_that_a_message_gives_and_short_ones(run, tmp_path):
+    (path := tmp_path / "a.csv").write_text("context,question,answer\nthe cat,what sat,a cat\n")
+    pasted = shlex.split(re.search("--config.*", run("eval", f"--data={path}", status=2).err)[0])
+    expected = small_model().evaluate(path, prompt_template="{context}\n{question}\n")
+    assert json.loads(run("eval", f"--data={path}", *pasted, "--json").out) == vars(expected)
+    short = ["--csv_header=false", "--skip_broken", "--prompt_field=1", "--text_field=3", "--json"]
+    assert (expected.tokens, json.loads(run("eval", f"--data={path}", *short).out)["tokens"]) == (5, 11)
 
 
 def test_export(run, tmp_path):

@@ -92,10 +92,14 @@ class _Chooser:
             if not first_rules and any(map(is_chat, table.records)):
                 raise self.refusal(
                     f"{self.place} holds conversations, which cannot be trained on as chats yet.",
-                    f"To take each turn as a document of its own, add: {flags(text_field='.'.join(self._longest()))}",
+                    f"To take each turn as a document of its own, add: {flags(text_field='.'.join(self._likeliest()))}",
                 )
             found = [name for name in names if name in table.textual]
             safe = len(found) == 1 and (first_rules or self._stands_alone(found[0], names))
+        if not safe and prompts:
+            answer = flags(text_field=".".join(self._likeliest(*prompts)))
+            problem = f"It is not plain which field of {self.place} holds the answers."
+            raise self.refusal(problem, f"Name it, as in: {answer}")
         if not safe:
             raise self.refusal(f"It is not plain which field of {self.place} holds the text.", *self._advice())
         return (found[0],)
@@ -116,8 +120,14 @@ class _Chooser:
             return 0  # A CSV file's numbers are strings too.
         return sum(len(value) for value in self.values.get(path, ()) if is_string(value))
 
-    def _longest(self) -> Path:
-        return max(self.values, key=lambda path: (not _LABEL.fullmatch(plain(path[-1])), self._size(path)))
+    def _likeliest(self, *taken: Path) -> Path:
+        """The text, or beside the fields of a prompt, the answer."""
+
+        def merit(path: Path) -> tuple[bool, bool, bool, int]:
+            answers = bool(taken) and _is_answer(path)
+            return path not in taken, not _LABEL.fullmatch(plain(path[-1])), answers, self._size(path)
+
+        return max(self.values, key=merit)
 
     def prompt_for(self, text: Path, *given: Path) -> list[Path]:
         """With the fields whose names say that they belong in a prompt."""
@@ -134,7 +144,7 @@ class _Chooser:
         prompt = self.prompt_for(answer) if answer else []
         if not prompt and len(strings) == 2 and not any(path[1:] for path in strings):
             prompt, answer = strings[:1], strings[1]
-        advice = [f"For one field as text, name it, as in: {flags(text_field='.'.join(self._longest()))}"]
+        advice = [f"For one field as text, name it, as in: {flags(text_field='.'.join(self._likeliest()))}"]
         if answer and prompt:
             advice.insert(0, f"For prompts and answers, add: {_pair(answer, prompt)}")
         may_be_text = not strings or len(self.table.records) == 1

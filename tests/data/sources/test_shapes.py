@@ -94,6 +94,7 @@ def test_nested_fields_are_listed_and_walked(tmp_path, name):
     assert reader.fields == ("paragraphs.qas.answers.text", prompt, ("title", "paragraphs.qas.answers.start"))
     assert documents_in(path, **suggested(message, 1)) == CONTEXTS
     assert documents_in(path, text_field="Paragraphs.Context", prompt_field="title")[-1] == "DunesDunes move."
+    assert suggested(refusal(path, prompt_field="title")) == {"text_field": "paragraphs.qas.answers.text"}
     assert "no field 'paragraphs' that holds text" in refusal(path, text_field="paragraphs")
 
 
