@@ -125,6 +125,6 @@ def _with_source_model(config: Config) -> tuple[Config, data.Tokenizer | None]:
     if not config.train.init_from:
         data.require_tokenizer(config, None)
         return config, None
-    from gptjax.run.start import with_source_model  # It imports JAX, which `prepare` otherwise does without.
+    from gptjax.run.source import with_source_model  # It imports JAX, which `prepare` otherwise does without.
 
     return with_source_model(config)

@@ -8,7 +8,7 @@ import jax
 
 from gptjax.config import Config
 from gptjax.config.data import READING_RULES
-from gptjax.data import Corpus, Tokenizer, explain, is_sound, prepare
+from gptjax.data import Corpus, Tokenizer, explain, is_sound, open_corpus, prepare
 from gptjax.data.preparation.changes import changed_reading
 from gptjax.data.preparation.vocabulary import TRAINERS
 from gptjax.data.sources.listing import is_on_disk
@@ -54,6 +54,10 @@ def tell_of_changes(config: Config, corpus: Corpus, workdir: PathLike) -> None:
                 change = changed_reading(data, folder, tokenizer)
     if change:
         console.note(f"{folder} keeps the data that it began with (data.reading_rules=1). A new run would {change}")
+    if data.packing == "stream" and open_corpus(corpus.path, tokenizer=corpus.tokenizer).packing == "whole":
+        console.note(
+            f"{folder} goes on cutting examples anywhere (data.packing=stream). A new run would keep them whole."
+        )
 
 
 def _of_model_today(config: Config) -> Tokenizer:

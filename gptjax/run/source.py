@@ -10,9 +10,12 @@ from typing import TYPE_CHECKING, Any
 import jax
 
 from gptjax.config import Config
+from gptjax.data import Tokenizer, open_corpus
 from gptjax.data.corpus import digest
+from gptjax.data.preparation.choice import prepared_source
 from gptjax.data.sources import hub
 from gptjax.model import Params
+from gptjax.run.settings import inherit
 from gptjax.run.trainer import Trainer
 from gptjax.storage.run.workdir import Workdir, is_workdir
 from gptjax.system import bucket, console, hosts
@@ -31,11 +34,11 @@ def open_source(config: Config, workdir: Workdir, stored: Config | None) -> tupl
     """Once the run has a checkpoint it is its own source, and resumes even if the model that it began from is gone."""
     if not (name := config.train.init_from):
         return config, None
+    if not (stored and (first := stored.train.init_from) and hosts.on_first(workdir.checkpoints.steps)):
+        return _open_first(config, name)
     from gptjax.storage.models import open_for_run
 
     open_model = functools.partial(open_for_run, data=config.data)
-    if not (stored and (first := stored.train.init_from) and hosts.on_first(workdir.checkpoints.steps)):
-        return config, open_model(name)
     recorded = hosts.on_first(lambda: workdir.read_record().get("init_from"))
     if recorded is None:  # It began when flags for the model's shape were passed over, and its command must resume it.
         config = replace(config, overridden=())
@@ -52,6 +55,31 @@ def open_source(config: Config, workdir: Workdir, stored: Config | None) -> tupl
     if not now:
         console.note(f"train.init_from={name} cannot be compared with the model that this run began from.")
     return config, open_model(workdir.path if now or name == first else name)
+
+
+def _open_first(config: Config, name: str) -> tuple[Config, "StoredModel"]:
+    """For a run's first start. Data that the first release prepared for this model keeps the tokenizer of then."""
+    from gptjax.storage.models import open_for_run
+
+    data, source = config.data, open_for_run(name, config.data)
+    if data.reading_rules > 1 and not data.mixture and prepared_source(data):
+        theirs, earlier = open_corpus(data.source).tokenizer.fingerprint, replace(data, reading_rules=1)
+        if theirs != source.tokenizer.fingerprint:
+            with console.muted():
+                first = open_for_run(name, earlier)
+            if theirs == first.tokenizer.fingerprint:
+                console.warn(
+                    f"{data.source} was prepared by gptjax 0.1.0, which left out a start, end or added token of "
+                    f"{name}. It is used as it is, with data.reading_rules=1. Preparing its text again is better."
+                )
+                return replace(config, data=earlier), first
+    return config, source
+
+
+def with_source_model(config: Config) -> tuple[Config, Tokenizer | None]:
+    """The config in the shape of `train.init_from`, if that is set, and that model's tokenizer."""
+    config, source = _open_first(config, name) if (name := config.train.init_from) else (config, None)
+    return inherit(config, None, source), source.tokenizer if source else None
 
 
 def require_one_source(config: Config, workdir: PathLike) -> None:

@@ -7,7 +7,7 @@ from dataclasses import replace
 import jax
 
 from gptjax.config import Config, extensions
-from gptjax.data import Corpus, Tokenizer, TrainLoader, open_corpus
+from gptjax.data import Corpus, TrainLoader, open_corpus
 from gptjax.data.preparation.choice import naming_tokenizer
 from gptjax.run import resume
 from gptjax.run.blueprint import Blueprint
@@ -108,16 +108,6 @@ def run(
         if end.signal:
             raise Interrupted(_result(settled, workdir, end.number, "interrupted"), end.signal)
         return _result(settled, workdir, end.number)
-
-
-def with_source_model(config: Config) -> tuple[Config, Tokenizer | None]:
-    """The config in the shape of `train.init_from`, if that is set, and that model's tokenizer."""
-    if not config.train.init_from:
-        return inherit(config, None, None), None
-    from gptjax.storage.models import open_for_run
-
-    source = open_for_run(config.train.init_from, config.data)
-    return inherit(config, None, source), source.tokenizer
 
 
 def require_layout(config: Config, vocab_size: int) -> None:

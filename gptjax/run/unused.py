@@ -17,7 +17,7 @@ from gptjax.data.preparation.vocabulary import TRAINERS
 from gptjax.model import build_model
 from gptjax.model.gpt import ACTIVATIONS, STREAM
 from gptjax.run.blueprint import Blueprint
-from gptjax.run.settings import inherit
+from gptjax.run.source import with_source_model
 from gptjax.system import console
 from gptjax.system.errors import Error
 from gptjax.training.optimizers import build_optimizer
@@ -58,10 +58,8 @@ def require_swept_keys_used(runs: Sequence[tuple[Mapping[str, Any], Config]]) ->
 
 
 def _with_source(config: Config) -> Config:
-    from gptjax.storage.models import open_model
-
     with console.muted():
-        return inherit(config, None, open_model(config.train.init_from) if config.train.init_from else None)
+        return with_source_model(config)[0]
 
 
 def unused(config: Config, vocab_size: int, keys: Iterable[str]) -> dict[str, str]:

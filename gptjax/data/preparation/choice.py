@@ -52,9 +52,10 @@ def require_tokenizer(config: Config, of_model: Tokenizer | None) -> None:
     else:
         return
     if data.tokenizer not in (theirs.kind, place):
-        asked = existing_tokenizer(data)
+        # Data or a run from the first release holds the tokenizer as that read it.
+        asked = (existing_tokenizer(dataclasses.replace(data, reading_rules=n)) for n in (data.reading_rules, 1))
         require(
-            asked and asked.fingerprint == theirs.fingerprint,
+            any(each and each.fingerprint == theirs.fingerprint for each in asked),
             f"data.tokenizer={data.tokenizer} cannot apply to {what}, which has a {theirs.kind} tokenizer of its "
             f"own. Leave {'one of the two out' if of_model else 'it out, or name the raw text'}.",
         )

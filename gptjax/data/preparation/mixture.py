@@ -41,7 +41,8 @@ def prepare_mixture(
         unused.refuse(data, unused.on_prepared(members[index], corpus, not found, tokenizing), job.lenient)
     if found:
         by_fraction = not all(each.validation for each in found.values())
-        unused.refuse(data, unused.on_files(data, [*itertools.chain(*sources), *val_files], by_fraction), job.lenient)
+        files = [*itertools.chain(*sources), *val_files]
+        unused.refuse(data, unused.on_files(data, files, by_fraction, not (tokenizer or prepared)), job.lenient)
     tokenizer = tokenizer or (prepared[min(prepared)].tokenizer if prepared else existing_tokenizer(data))
     order = [corpus.fingerprint for corpus in prepared.values()], is_prepared
     key = key_of(data, [*sources, val_files], tokenizer, data.weights, order)

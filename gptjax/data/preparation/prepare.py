@@ -83,7 +83,7 @@ def _take_over(
     if change := changed_reading(data, job.workdir):
         raise Error(
             f"{refusal} To train on it as it is, set data.source={out}. If gptjax 0.1.0 prepared it from this "
-            f"source, the cause is that today's would {change}"
+            f"source: a new preparation would {change}"
         )
     corpus = _prepare(earlier, out, job, tokenizer)
     if not corpus.complete:

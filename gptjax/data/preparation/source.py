@@ -51,8 +51,8 @@ def prepare_alone(
         unused.refuse(data, unused.on_prepared(data, corpus, reading=True, tokenizing=not tokenizer), job.lenient)
         return reuse(corpus, data, out, job, tokenizer)
     files, val_files, _ = splits
-    tokenizer = tokenizer or existing_tokenizer(data)
-    unused.refuse(data, unused.on_files(data, files + val_files, not val_files), job.lenient)
+    tokenizing, tokenizer = not tokenizer, tokenizer or existing_tokenizer(data)
+    unused.refuse(data, unused.on_files(data, files + val_files, not val_files, tokenizing), job.lenient)
     return prepare_files(splits, data, out, job, tokenizer)
 
 

@@ -23,7 +23,7 @@ from gptjax.research.sweep import workers
 from gptjax.research.sweep.slots import Slot, find_slots
 from gptjax.run.preparing import tell_of_changes
 from gptjax.run.resume import shapes_learning
-from gptjax.run.start import with_source_model
+from gptjax.run.source import with_source_model
 from gptjax.run.tracking import require_wandb
 from gptjax.run.unused import require_swept_keys_used
 from gptjax.storage.run.workdir import FORMAT_VERSION, is_workdir
@@ -99,12 +99,14 @@ def run_sweep(
     require(not root.exists() or root.is_dir(), f"--workdir={workdir} is a file. Name a folder.")
     require(not is_workdir(root), f"{workdir} holds a single run. Give the sweep a --workdir of its own.")
     slots = find_slots(parallel) if parallel else None
-    require_swept_keys_used(expanded := expand(base, grid, runs))
+    lacks = {key for path in _folders(root) if (settings := _settings_in(path)) for key in lacking(settings)}
+    expanded = [(overrides, as_earlier(config, lacks)) for overrides, config in expand(base, grid, runs)]
+    require_swept_keys_used(expanded)
     variants = list(enumerate(expanded))
     if index is not None:
         require(0 <= index < len(variants), f"--index={index} must be from 0 to {len(variants) - 1}.")
         variants = [variants[index]]
-    planned = list(_plan(base, variants, root))
+    planned = list(_plan(base, variants, root, lacks))
 
     # Overrides can differ and still be one run, as when they size a tokenizer that has no size.
     todo = {run.path: run for run in reversed(planned) if not _is_done(run)}
@@ -188,15 +190,14 @@ def expand(
 
 
 def _plan(
-    base: Config, variants: list[tuple[int, tuple[dict[str, Any], Config]]], root: epath.Path
+    base: Config, variants: list[tuple[int, tuple[dict[str, Any], Config]]], root: epath.Path, lacks: set[str]
 ) -> Iterator[_Planned]:
     """Prepares each distinct corpus, and finds each run's folder by a hash of what it would learn from."""
-    folders = {path.name.rpartition("-")[2]: path for path in root.iterdir()} if root.exists() else {}
+    folders = {path.name.rpartition("-")[2]: path for path in _folders(root)}
     defaults, usual, corpora = flatten(Config()), flatten(base), {}
-    lacks = {key for path in folders.values() if (entry := _settings_in(path)) for key in lacking(entry)}
-    for index, (overrides, asked) in variants:
+    for index, (overrides, config) in variants:
         with workers.blaming(_name(index, overrides)):
-            config, tokenizer = with_source_model(as_earlier(asked, lacks))
+            config, tokenizer = with_source_model(config)
             resolved = resolve(config)
             require_wandb(config)
             if (needs := (resolved.data, config.train.init_from)) not in corpora:
@@ -217,6 +218,10 @@ def _plan(
         slug = re.sub(r"[^A-Za-z0-9.=+-]+", "_", label(overrides, short=True))[:100].strip("._-") or "base"
         path = folders.setdefault(code, root / f"{slug}-{code}")
         yield _Planned(index, overrides, config, corpus, path, {k for k in lacks if flatten(config)[k] == EARLIER[k]})
+
+
+def _folders(root: epath.Path) -> list[epath.Path]:
+    return list(root.iterdir()) if root.exists() else []
 
 
 def _settings_in(path: epath.Path) -> dict[str, Any] | None:
