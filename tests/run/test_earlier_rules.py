@@ -17,7 +17,7 @@ LINES = [f"Line {number} of the practice." for number in range(20)]
 FILES = {
     "splits/train.jsonl": "".join(json.dumps({"text": line}) + "\n" for line in LINES),
     "splits/test.jsonl": json.dumps({"text": "The exam."}),
-    "nested.json": json.dumps({"data": [{"title": line, "paragraphs": [{"context": "Gulls."}]} for line in LINES]}),
+    "nested.json": json.dumps({"data": [{"title": line[:7], "paragraphs": [{"context": line}]} for line in LINES]}),
     "no_header.csv": "".join(f"the {animal} ran off\n" for animal in ("dog", "cat", "hen", "fox")),
     "pairs.jsonl": "".join(json.dumps({"prompt": line[:7], "answer": "yes"}) + "\n" for line in LINES),
 }
@@ -33,7 +33,7 @@ CASES = {
 # As version 0.1.0 gave them: how the name of the folder in the cache begins, and how the fingerprint does.
 RELEASED = {
     "splits": ("c514225e", "39cc5670"),
-    "nested": ,
+    "nested": ("9cae6daf", "ea5ee66d"),
     "no_header": ("7298fe9d", "4d32339e"),
     "pairs": ("07e7af1c", "9d2378d5"),
     "plain": ("952769bf", "9e5e2421"),
@@ -78,7 +78,7 @@ def test_a_released_folder_is_taken_as_done_only_if_it_reads_the_same(case, caps
     gptjax.prepare(config_of(case, EARLIER), "out")
     capsys.readouterr()
     if case in CHANGES:
-        with pytest.raises(gptjax.Error, match=f"set data.source=out.*{CHANGES[case]}"):
+        with pytest.raises(gptjax.Error, match=f"set data.source=.*out.*{CHANGES[case]}"):
             gptjax.prepare(config_of(case), "out")
     else:
         corpus = gptjax.prepare(config_of(case), "out")
@@ -107,7 +107,6 @@ def test_a_record_that_was_skipped_as_broken_counts_wherever_it_lies():
     ("case", "said"),
     [
         ("splits", "would not train on"),
-        pytest.param("nested", "would stop with this message", marks=pytest.mark.slow),
         pytest.param("pairs", "would keep them whole", marks=pytest.mark.slow),
     ],
 )

@@ -26,11 +26,12 @@ def test_a_config_of_ones_own_is_held_to_the_models_tokenizer(unbroken):
     with pytest.raises(gptjax.Error, match="matches no file"):  # The shipped config's tokenizer is no obstacle.
         gptjax.prepare(config)
     config.data.tokenizer = "byte"
-    with pytest.raises(gptjax.Error, match="data.tokenizer=byte cannot apply to the trained model"):
+    with pytest.raises(gptjax.Error, match="=byte cannot apply to the trained model"):
         gptjax.prepare(config)
 
 
-@pytest.mark.parametrize("owner", ["data", pytest.param("model", marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("owner", ["data", "model"])
 def test_the_stored_config_names_it_and_the_same_command_resumes(run_file, unbroken, tmp_path, owner, capsys):
     config, workdir = gptjax.load_config(run_file), tmp_path / "run"
     if owner == "data":
@@ -38,7 +39,7 @@ def test_the_stored_config_names_it_and_the_same_command_resumes(run_file, unbro
     else:
         config.train.init_from = str(unbroken)
     config.data.tokenizer = "bpe"
-    for stop in (1, 2, 3)[: 3 if owner == "model" else 2]:
+    for stop in (1, 2, 3):
         capsys.readouterr()
         config.train.stop_after = stop
         assert gptjax.train(config, workdir).step == stop

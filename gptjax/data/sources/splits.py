@@ -9,6 +9,7 @@ from typing import NamedTuple
 from gptjax.config.data import DataConfig
 from gptjax.data.sources.file import File
 from gptjax.data.sources.listing import find_files
+from gptjax.data.sources.tfds import tfds_validation
 from gptjax.system.errors import require
 
 _SPLIT_OF = {"train": "train", "training": "train", "test": "test", "testing": "test"}
@@ -38,9 +39,9 @@ class _Label(NamedTuple):
 def find_splits(data: DataConfig, workdir: str | None = None) -> Splits:
     """Of `data.source`. Nothing in `workdir` is data."""
     train, validation, left_out = divide(find_files(data.source, data, workdir), data)
-    if data.val_source:
+    if val_source := data.val_source or tfds_validation(data):
         left_out = {"data.val_source takes its place": validation} | left_out
-        named = find_files(data.val_source, data, workdir)
+        named = find_files(val_source, data, workdir)
         validation = (data.reading_rules > 1 and divide(named, data).validation) or named
     taken = {file.identity for file in validation}
     train = [file for file in train if file.identity not in taken]
