@@ -12,11 +12,18 @@ from runs import metrics
 from safetensors import safe_open
 
 import gptjax
-from gptjax.data import TrainLoader
+from gptjax.data import TrainLoader, load_tokenizer
 from gptjax.inference.scoring import Window, score_groups
 
 pytestmark = [pytest.mark.slow, pytest.mark.optimized]
 GPT2, SMOLLM = "openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M"
+INSTRUCT = f"{SMOLLM}-Instruct"
+# Those that version 0.1.0 gave their tokenizers, by which the data that it prepared knows them.
+FINGERPRINTS = {
+    GPT2: "0b643d2fa13a8f2230df69c2b2f276df",
+    SMOLLM: "1cb784de02e08ef66e1a286cb72c72a6",
+    INSTRUCT: "aebd68aafada5d354a083f4c66d9950a",
+}
 PROMPTS = ["Alan Turing theorized that computers would one day become", "The meaning of life is", "def fibonacci(n):\n"]
 PARAMETERS = {GPT2: 124_439_808, SMOLLM: 134_515_008}
 LOSSES = {GPT2: 3.17647, SMOLLM: 2.71349}
@@ -43,14 +50,44 @@ def wikitext_loss(lm, data_file):
     return -score_groups(lm.model, lm.params, [windows])[0].log_probs.mean(dtype=np.float64)
 
 
+def assert_unchanged_in_transformers(lm, name, folder):
+    """Returns the export's tokenizer there."""
+    transformers = pytest.importorskip("transformers")
+    lm.export(folder, format="hf")
+    assert lm.tokenizer.fingerprint == load_tokenizer(folder).fingerprint == FINGERPRINTS[name]
+    before, after = (transformers.AutoTokenizer.from_pretrained(each) for each in (name, folder))
+    for key in ("__class__", "special_tokens_map", "added_tokens_decoder", "chat_template", "model_max_length"):
+        assert getattr(after, key) == getattr(before, key), key
+    text = f"{PROMPTS[2]} 12 é<|endoftext|><|im_start|>"
+    assert after(text).input_ids == before(text).input_ids
+    assert before(PROMPTS[2]).input_ids == lm.start_tokens + lm.tokenizer.encode(PROMPTS[2])
+    generation, again = (transformers.GenerationConfig.from_pretrained(each) for each in (name, folder))
+    assert again == generation and lm.tokenizer.end_ids == [generation.eos_token_id]
+    config, again = (transformers.AutoConfig.from_pretrained(each) for each in (name, folder))
+    for key in ("bos_token_id", "eos_token_id", "pad_token_id"):
+        assert getattr(again, key) == getattr(config, key), key
+    return after
+
+
 @pytest.mark.parametrize("name", [GPT2, SMOLLM])
-def test_the_reference_values(name, data_file):
+def test_the_reference_values(name, data_file, tmp_path):
     require_hub(name)
     lm = gptjax.load(name)
     assert lm.parameters == PARAMETERS[name]
     assert lm.generate(PROMPTS, 24, temperature=0) == GREEDY[name]
     assert lm.generate(PROMPTS[0], 24, temperature=0) == GREEDY[name][0]
     assert wikitext_loss(lm, data_file) == pytest.approx(LOSSES[name], abs=1e-3)
+    assert_unchanged_in_transformers(lm, name, tmp_path)
+
+
+def test_a_chat_model_answers_the_same_after_the_round_trip(tmp_path):
+    require_hub(INSTRUCT)
+    tokenizer = assert_unchanged_in_transformers(gptjax.load(INSTRUCT), INSTRUCT, tmp_path)
+    model = pytest.importorskip("transformers").AutoModelForCausalLM.from_pretrained(tmp_path)
+    messages = [{"role": "user", "content": "What is the capital of France?"}]
+    given = tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_tensors="pt")
+    reply = model.generate(**given, max_new_tokens=20)[0, given.input_ids.shape[1] :]
+    assert tokenizer.decode(reply) == "The capital of France is Paris.<|im_end|>"
 
 
 def test_import_then_export_returns_the_weights_bit_for_bit(tmp_path):

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from lenders import added_files, chat_files, with_weights, write
 from small_models import CLASSIC, LLAMA, stored_model
 
 import gptjax
@@ -147,3 +148,25 @@ def test_the_shipped_configs(transformers, tmp_path, name):
             export_model(model, tmp_path, "hf")
     else:
         assert_same_logits(LanguageModel(model), load_there(transformers, export_model(model, tmp_path, "hf").path)[0])
+
+
+@pytest.mark.parametrize("files", [chat_files, added_files])
+def test_a_borrowed_model_reads_and_writes_as_it_does_there_and_back_there(transformers, tmp_path, files):
+    lm = gptjax.load(with_weights(tmp_path / "original", files()))
+    for folder in (tmp_path / "original", lm.export(tmp_path / "back", format="hf").path):
+        theirs, tokenizer = load_there(transformers, folder)
+        assert (len(tokenizer), tokenizer.eos_token_id) == (lm.tokenizer.vocab_size, lm.tokenizer.eos_id)
+        for text in ("Note 12 ends", "Note <|stop|> the", "<|user|>Note<|stop|>the<|user|><|user|>"):
+            assert tokenizer(text).input_ids == lm.start_tokens + lm.tokenizer.encode(text)
+        ids = theirs.generate(**tokenizer("Note", return_tensors="pt"), max_new_tokens=6, do_sample=False)[0]
+        assert lm.tokenizer.decode(ids) == "Note" + lm.generate("Note", 6, temperature=0)
+
+
+@pytest.mark.parametrize("files", [chat_files, added_files])
+def test_a_new_model_with_a_borrowed_tokenizer_gets_the_lenders_ids_there(transformers, tmp_path, files):
+    ours = load_tokenizer(write(tmp_path / "lender", files()))
+    export_model(stored_model(CLASSIC, ours, ours.start_id), tmp_path / "hf", "hf")
+    lender, back = (transformers.AutoTokenizer.from_pretrained(tmp_path / name) for name in ("lender", "hf"))
+    text = "Note 1<|stop|> ends</s><s>"
+    assert back(text).input_ids == lender(text).input_ids
+    assert (back.special_tokens_map, back.chat_template) == (lender.special_tokens_map, lender.chat_template)
