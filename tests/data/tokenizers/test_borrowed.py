@@ -41,8 +41,8 @@ def test_each_document_begins_with_the_start_token_once(tmp_path, small_parts):
 
 def test_the_start_token_of_a_pair_is_part_of_its_prompt(tmp_path):
     library = tokenizers.Tokenizer.from_file(str(write(tmp_path / "lender", chat_files()) / "tokenizer.json"))
-    prompt, answer = np.array(library.encode("Note 1").ids, np.uint32), library.encode(" ends here").ids[1:]
-    found = ids_of(tmp_path, [{"question": "Note 1", "text": " ends here"}] * 2, prompt_field="question")
+    prompt, answer = np.array(library.encode("Note 1\n").ids, np.uint32), library.encode("ends here").ids[1:]
+    found = ids_of(tmp_path, [{"question": "Note 1", "text": "ends here"}] * 2, prompt_field="question")
     assert found == [*(prompt | UNSCORED), *answer, 2] * 2 and prompt[0] == 1
 
 
@@ -101,7 +101,7 @@ def test_an_end_token_that_is_not_found_is_asked_for(tmp_path):
     library = byte_level(["<pad>", "<fin>"])
     write(tmp_path / "lender", {"tokenizer.json": library.to_str()})
     for settings in ({}, {"end_token": "<end>"}):
-        with pytest.raises(Error, match="data.end_token to one of '<pad>', '<fin>'"):
+        with pytest.raises(Error, match=r"data.end_token to one of '<pad>', '<fin>'"):
             ids_of(tmp_path, **settings)
     assert ids_of(tmp_path, end_token="<fin>") == [n for text in NOTES for n in [*library.encode(text).ids, 1]]
     assert ids_of(tmp_path, end_token="") == [n for text in NOTES for n in library.encode(text).ids]
@@ -159,5 +159,5 @@ def test_characters_that_are_dropped_without_a_trace_count_as_lost(tmp_path):
     library = tokenizers.Tokenizer(tokenizers.models.BPE({"a": 0, "</s>": 1}, []))  # It has no <unk>.
     library.decoder = tokenizers.decoders.Fuse()
     write(tmp_path / "lender", {"tokenizer.json": library.to_str()})
-    with pytest.raises(Error, match="loses 25% .*'b'"):
+    with pytest.raises(Error, match=r"loses 25% .*'b'"):
         ids_of(tmp_path, ["aaba"] * 5)
