@@ -108,7 +108,7 @@ def text_of(path: epath.Path) -> str:
     content = path.read_bytes()
     if path.suffix == ".json":
         parse_json(content, path)
-    return content.decode("utf-8-sig")
+    return content.decode(json.detect_encoding(content))
 
 
 def listed(ids: object) -> list[int]:

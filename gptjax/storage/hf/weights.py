@@ -149,7 +149,8 @@ def write_hf(model: StoredModel, folder: Path) -> None:
     settings = to_hf(model.config, model.start_id, model.tokenizer.eos_id)
     for key, value in (model.tokenizer.conventions.model or {}).items():
         # The padding token names a row of the table, and the rows beyond the tokenizer were left behind.
-        settings[key] = None if key == "pad_token_id" and (value or 0) >= model.config.vocabulary else value
+        dropped = key == "pad_token_id" and isinstance(value, int) and value >= model.config.vocabulary
+        settings[key] = None if dropped else value
     write_json(folder / "config.json", settings | as_settings(model.measure))
     write_hf_tokenizer(model.tokenizer, folder, model.config.context_length, model.start_id)
 
