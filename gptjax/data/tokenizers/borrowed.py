@@ -102,7 +102,7 @@ def starting_with(name: str, number: int) -> Any:
 def _start_id(tokenizer: HuggingFaceTokenizer) -> int | None:
     if not tokenizer.backend.num_special_tokens_to_add(False):
         return None
-    marked = tokenizer.backend.encode(tokenizer.decode([tokenizer.token_bytes.argmax()]))  # A text that it can read.
+    marked = tokenizer.backend.encode(tokenizer.decode([int(tokenizer.token_bytes.argmax())]))  # Text that it knows.
     return marked.ids[0] if marked.special_tokens_mask[0] else None
 
 

@@ -65,7 +65,7 @@ def _write_converted(tokenizer: Tokenizer, folder: Path, context_length: int, st
     if start_id is not None:
         start = settings["bos_token"] = converted.id_to_token(start_id)
         converted.add_special_tokens([start])
-        converted.post_processor = starting_with(start, start_id)
+        converted.post_processor = starting_with(str(start), start_id)
     if isinstance(tokenizer, SentencePieceTokenizer) and isinstance(converted.model, models.BPE):
         # For llama.cpp's converter, which would misread the real spaces in tokenizer.json and mark each text's start.
         write_atomic(folder / "tokenizer.model", tokenizer.proto)

@@ -84,8 +84,8 @@ def open_hf(folder: ModelFolder, settings: dict[str, Any], reading_rules: int) -
         _weight_files(folder)  # Here this is free, and missing weights matter more than a missing tokenizer.
     tokenizer = load_tokenizer(folder.name, reading_rules=reading_rules)
     if reading_rules > 1:
-        generation = folder.find(GENERATION)
-        tokenizer.conventions = tokenizer.conventions.with_model(settings, generation and text_of(as_path(generation)))
+        generation = text_of(as_path(path)) if (path := folder.find(GENERATION)) else None
+        tokenizer.conventions = tokenizer.conventions.with_model(settings, generation)
     # Tables are often padded to a round size. No text leads to those rows, so they are left behind.
     V, padding = tokenizer.vocab_size, config.vocabulary - tokenizer.vocab_size
     require(
