@@ -96,7 +96,8 @@ class SentencePieceTokenizer(Tokenizer):
 
         self.kind, self.proto, self.added = kind, proto, added
         self.processor = model = sentencepiece.SentencePieceProcessor(model_proto=self._extended() if added else proto)
-        self.named = {model.id_to_piece(number): number for number in range(len(model)) if model.is_control(number)}
+        special = [number for number in range(len(model)) if model.is_control(number) or model.is_unknown(number)]
+        self.named = {model.id_to_piece(number): number for number in special}
         self.named |= {name: len(model) - len(added) + index for index, (name, _) in enumerate(added)}
         self.eos_id = model.eos_id() if model.eos_id() >= 0 else None
         sizes = [len(p.replace(SPACE_MARK, " ").encode()) for p in model.id_to_piece(list(range(len(model))))]

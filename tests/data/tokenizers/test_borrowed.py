@@ -15,7 +15,7 @@ from gptjax import Error
 from gptjax.data import load_tokenizer
 from gptjax.data.shards import UNSCORED
 
-CYRILLIC = "Кот спит на окне."
+CYRILLIC = "Note, Кот спит на окне."
 
 
 def ids_of(tmp_path, documents=NOTES, **settings):
@@ -42,7 +42,9 @@ def test_each_document_begins_with_the_start_token_once(tmp_path, small_parts):
 def test_the_start_token_of_a_pair_is_part_of_its_prompt(tmp_path):
     library = tokenizers.Tokenizer.from_file(str(write(tmp_path / "lender", chat_files()) / "tokenizer.json"))
     prompt, answer = np.array(library.encode("Note 1\n").ids, np.uint32), library.encode("ends here").ids[1:]
-    found = ids_of(tmp_path, [{"question": "Note 1", "text": "ends here"}] * 2, prompt_field="question")
+    found = ids_of(
+        tmp_path, [{"question": "Note 1\n", "text": "ends here"}] * 2, prompt_field="question", packing="stream"
+    )
     assert found == [*(prompt | UNSCORED), *answer, 2] * 2 and prompt[0] == 1
 
 
@@ -140,11 +142,11 @@ def test_tokens_added_to_a_byte_level_tokenizer_count_if_the_model_has_rows_for_
 
 def test_a_large_share_of_lost_text_is_refused_with_a_way_to_go_on(tmp_path, capsys):
     source, model = save(tmp_path / "a.jsonl", as_jsonl([CYRILLIC] * 9)), str(save(tmp_path / "a.model", latin()))
-    with pytest.raises(Error, match=r"loses 76\.5% .*a\.jsonl.*'о'") as refusal:  # 13 letters in 17 characters.
+    with pytest.raises(Error, match=r"loses 56\.5% .*a\.jsonl.*'о'") as refusal:  # 13 letters in 23 characters.
         prepared(source, tokenizer=model)
     share = float(re.search(r"max_lost_share=([\d.]+)\.$", str(refusal.value))[1])
     assert prepared(source, tokenizer=model, max_lost_share=share).documents == 9
-    assert "loses 76.5%" in capsys.readouterr().err
+    assert "loses 56.5%" in capsys.readouterr().err
 
 
 def test_a_small_share_is_reported_and_none_is_not(tmp_path, capsys):

@@ -10,6 +10,7 @@ from small_models import CLASSIC, next_log_probs, stored_model
 import gptjax
 from gptjax.config import DataConfig
 from gptjax.data import existing_tokenizer
+from gptjax.data.preparation.choice import tokenizer_to_store
 from gptjax.data.tokenizers.kinds import ByteTokenizer
 from gptjax.main import main
 from gptjax.storage.models import export_model, open_for_run, open_model
@@ -56,6 +57,13 @@ def test_a_new_model_takes_the_template_but_not_the_lenders_way_to_generate(chat
     assert (settings["pad_token"], settings["split_special_tokens"]) == ("<pad>", False)
     assert (tmp_path / "a/chat_template.jinja").read_text() == TEMPLATE
     assert not (tmp_path / "a/generation_config.json").exists()
+
+
+def test_data_that_was_prepared_for_a_model_lends_another_only_the_tokenizer(chat, tmp_path):
+    data = DataConfig(str(write(tmp_path, {"a.txt": " ".join(NOTES)}) / "a.txt"))
+    corpus = gptjax.data.prepare(data, out=tmp_path / "data", tokenizer=open_model(chat).tokenizer)
+    conventions = tokenizer_to_store(DataConfig(corpus.path), corpus).conventions
+    assert (conventions.chat_template, conventions.generation) == (TEMPLATE, {})
 
 
 def test_the_end_token_that_a_run_teaches_is_one_at_which_transformers_stops(chat, tmp_path):
