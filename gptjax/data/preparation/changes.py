@@ -49,7 +49,7 @@ def _first_change(then: DataConfig, now: DataConfig, workdir: str | None, tokeni
             return f"not train on {min(moved)}{f' and {len(moved) - 1:,} more' * (len(moved) > 1)}."
         before, after = before + old.validation, after + new.validation
         if [(file.path, file.stamp) for file in before] != [(file.path, file.stamp) for file in after]:
-            return "take other files."
+            return "validate on other files." if len(old.validation) != len(new.validation) else "take other files."
         require_made_by(new.train + new.validation, tokenizer, now)
         most = math.inf if now.skip_broken else _REMOTE_FILES if is_remote(after[0].path) else _LOCAL_FILES
         for was, file in list(zip(before, after, strict=True))[:: int(len(after) // most) + 1]:

@@ -1,5 +1,6 @@
 """What `data.tokenizer` names, and how that agrees with a model or prepared data that brings its own tokenizer."""
 
+import copy
 import dataclasses
 import os
 from pathlib import Path
@@ -76,6 +77,10 @@ def naming_tokenizer(config: Config, corpus: Corpus) -> Config:
 
 
 def tokenizer_to_store(data: DataConfig, corpus: Corpus) -> Tokenizer:
-    """The one that was asked for. Data in a cache may hold its equal, with another model's chat template."""
+    """For a new model: the one that was asked for. Data in a cache may hold its equal, with another chat template."""
     asked = None if data.tokenizer in TRAINERS or prepared_source(data) else existing_tokenizer(data)
-    return asked if asked and asked.fingerprint == corpus.tokenizer.fingerprint else corpus.tokenizer
+    if asked and asked.fingerprint == corpus.tokenizer.fingerprint:
+        return asked
+    tokenizer = copy.copy(corpus.tokenizer)  # Data that was prepared for a model holds that model's settings.
+    tokenizer.conventions = tokenizer.conventions.without_model()
+    return tokenizer
