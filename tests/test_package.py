@@ -16,7 +16,8 @@ from gptjax.system import runtime
 # Within each package, a member imports only those before it.
 ORDERS = {
     "gptjax": "system config data ops model training storage run inference research api cli main",
-    "gptjax.data": "sources tokenizers mapping checksums damage shards shard_cache manifest corpus loader preparation",
+    "gptjax.data": "sources tokenizers mapping checksums damage shards shard_cache examples manifest corpus "
+    "shuffling packing loader preparation",
     "gptjax.storage": "stored folders run export hf models",
     "gptjax.research": "results likeness outputs plan sweep report scaling check",
 }
