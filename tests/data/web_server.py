@@ -63,7 +63,8 @@ class Handler(BaseHTTPRequestHandler):
         ]
         page = f"{self.server.url}/api/datasets/{repository}/tree/main/{quote(folder, safe='')}?cursor={cursor + PAGE}"
         link = {"Link": f'<{page}>; rel="next"'} if cursor + PAGE < len(entries) else {}
-        self.reply(200 if entries else 404, json.dumps(entries[cursor : cursor + PAGE]).encode(), **link)
+        content = entries[cursor : cursor + PAGE] or {"error": "Repository not found"}
+        self.reply(200 if entries else 404, json.dumps(content).encode(), **link)
 
     def send_file(self, name, content):
         server = self.server

@@ -85,7 +85,10 @@ def _train(job: Job) -> Outcome:
 
 
 class _Worker:
-    """A process that answers one JSON line with another. If it dies, the next request starts a new one."""
+    """A process that answers one JSON line with another. If it dies, the next request starts a new one.
+
+    A pool such as loky's won't do: it gives no way to signal a worker, and its workers outlive their parent.
+    """
 
     def __init__(self, slot: Slot, quiet: bool) -> None:
         self._slot, self._quiet = slot, quiet

@@ -30,8 +30,8 @@ def test_a_file_on_the_hub_is_stamped_with_its_hash(web):
     assert documents_in("hf://datasets/owner/set/my data") == [content.decode() for content in files.values()]
 
 
-@pytest.mark.parametrize("name", ["owner/none", "owner/no such"])
-def test_a_dataset_that_the_hub_lacks_is_a_mistake(web, name):
-    with pytest.raises(Error, match=f"^Cannot list hf://datasets/{name} .*hf auth login.*$") as caught:
+@pytest.mark.parametrize(("name", "cause"), [("owner/none", "404"), ("owner/no such", "Repo id must")])
+def test_a_dataset_that_the_hub_lacks_is_a_mistake(web, name, cause):
+    with pytest.raises(Error, match=f"^Cannot list hf://datasets/{name} .*{cause}.*hf auth login.*$") as caught:
         hub_files(f"hf://datasets/{name}")
     assert caught.type is Error

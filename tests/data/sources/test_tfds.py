@@ -120,11 +120,13 @@ def large(tmp_path_factory):
     return folder
 
 
-@pytest.mark.one_version
 @pytest.mark.parametrize("form", FORMATS)
 def test_every_one_of_100_000_records_arrives(large, tmp_path, form):
+    from tensorflow_datasets.core.hashing import Hasher
+
     files = tfds_files("tfds:stored_corpus", settings("unused", tfds_dir=str(convert(large, tmp_path, form))))
-    assert sorted(int(record["text"]) for file in files for record in file.records()) == list(range(100_000))
+    shuffled = sorted(range(100_000), key=Hasher("train").hash_key)  # As TFDS orders them in memory.
+    assert [int(record["text"]) for file in files for record in file.records()] == shuffled
 
 
 @pytest.mark.parametrize("change", [-1, 1])
@@ -193,6 +195,17 @@ def test_a_built_dataset_gives_the_same_shards_as_a_file(built, tmp_path):
     train, val = (save(tmp_path / f"{split}.jsonl", as_jsonl(found)) for split, found in SPLITS.items())
     assert corpus.fingerprint == prepared(train, val_source=str(val)).fingerprint
     assert "tensorflow" not in sys.modules
+
+
+def test_a_dataset_validates_on_its_own_split_unless_one_is_named(builder_class, tmp_path):
+    def found(source, **more):
+        corpus = prepared(source, tfds_dir=str(tmp_path), **more)
+        return corpus.documents, texts(corpus, "val") == SPLITS["validation"]
+
+    assert found("tfds:little_corpus") == found("tfds:little_corpus:1.2.0")
+    assert texts(prepared("tfds:little_corpus", tfds_dir=str(tmp_path)), "train") == SPLITS["train"]
+    assert found("tfds:little_corpus")[1]
+    assert found("tfds:little_corpus:train") == found("tfds:little_corpus", reading_rules=1) == (56, False)
 
 
 def test_versions_slices_and_fields(built):
