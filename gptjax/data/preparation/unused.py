@@ -20,8 +20,8 @@ _FIELD_KEYS = ("text_field", "prompt_field", "prompt_template")
 _TOKENIZER_KEYS = ("tokenizer", "vocab_size", "sample_chars", "end_token")
 _RECORDED_KEYS = (*READING_KEYS, *_TOKENIZER_KEYS, "val_source", "val_fraction", "reading_rules")
 # Data that does not record these is older than they are.
-_BEFORE = {key: getattr(DataConfig, key) for key in ("prompt_template", "separator", "token_dtype", "csv_header")}
-_BEFORE["end_token"] = None
+_LATER_KEYS = ("prompt_template", "separator", "token_dtype", "csv_header", "end_token")
+_BEFORE = {key: getattr(DataConfig, key) for key in _LATER_KEYS}
 _SNIFFED_FILES = 32
 SHIPPED = {
     "tokenizer": ("char", "word", "openai-community/gpt2"),
@@ -82,9 +82,7 @@ def on_reading(data: DataConfig, files: list[File]) -> Iterator[Unused]:
         yield Unused("token_dtype", f"{where} holds no token file")
 
 
-def on_files(
-    data: DataConfig, files: list[File], split_by_fraction: bool, tokenizing: bool = False
-) -> Iterator[Unused]:
+def on_files(data: DataConfig, files: list[File], split_by_fraction: bool, tokenizing: bool) -> Iterator[Unused]:
     """`files` are those of every source. `tokenizing` says that `data.tokenizer` counts, and not a model's."""
     yield from on_reading(data, files)
     if not split_by_fraction and not _is_shipped(data, "val_fraction"):

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 
@@ -10,12 +10,18 @@ from gptjax.config.data import DataConfig
 from gptjax.data.sources.choosing import flags
 from gptjax.data.sources.decoding import READ_CHARS
 from gptjax.data.sources.file import File
-from gptjax.data.tokenizers.kinds import Tokenizer
 from gptjax.system.bucket import reaching
 from gptjax.system.errors import Error, require
 
 _LLMC_DTYPES = {20240520: "uint16", 20240801: "uint32"}  # By the magic number that opens its 1,024-byte header.
 _CHARACTERS = "meta.pkl"  # Where nanoGPT keeps a vocabulary of characters. Loading a pickle would run its code.
+
+
+class Vocabulary(Protocol):
+    """What counts here of a tokenizer, whose package imports this one."""
+
+    kind: str
+    vocab_size: int
 
 
 def read_ids(file: File, stream: Any, data: DataConfig) -> Iterator[np.ndarray]:
@@ -50,7 +56,7 @@ def _require_width(file: File, head: bytes, data: DataConfig) -> None:
     )
 
 
-def require_made_by(files: list[File], tokenizer: Tokenizer | None, data: DataConfig) -> None:
+def require_made_by(files: list[File], tokenizer: Vocabulary | None, data: DataConfig) -> None:
     """Refuses nanoGPT's ids of characters under a tokenizer of another kind. None is one that is yet to be trained."""
     first = next((file for file in files if file.format == "tokens" and not file.skip), None)
     if first is None or data.reading_rules == 1 or (tokenizer and tokenizer.kind == "char"):

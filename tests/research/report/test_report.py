@@ -106,6 +106,7 @@ def test_different_tokenizers_compare_only_in_bits_per_byte(tmp_path):
             "^[^.]*amounts[^.]*. Give them one train",
         ),
         ({"settings": {"train.sequence_length": 64}}, "different windows"),
+        ({"data": {"packing": "whole"}}, "only some.*data.packing"),
         ({"settings": {"data.document_masks": True}, "data": {"fingerprint": "e"}}, "only some.*document_masks"),
         ({"code": {"commit": "d" * 40}}, "^$"),  # The same source under another commit.
     ],
