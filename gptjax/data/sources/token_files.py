@@ -21,7 +21,9 @@ class Vocabulary(Protocol):
     """What counts here of a tokenizer, whose package imports this one."""
 
     kind: str
-    vocab_size: int
+
+    @property
+    def vocab_size(self) -> int: ...
 
 
 def read_ids(file: File, stream: Any, data: DataConfig) -> Iterator[np.ndarray]:
