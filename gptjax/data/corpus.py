@@ -135,11 +135,12 @@ def _open(folder: epath.Path, data: DataConfig, tokenizer: Tokenizer | None, rem
     kept = [isinstance(s, Examples) and (s.stored.digest if s.stored else True) for s in sources + validations]
     masks = data.document_masks and (tokenizer.eos_id is not None or any(kept))
     content = [[about["dtype"], about["train"], about["val"]] for about in members]
+    totals: dict[str, Any] = {key: sum(about[key] for about in members) for key in ("documents", "bytes", "tokens")}
     return Corpus(
         path=str(folder),
         tokenizer=tokenizer,
         fingerprint=digest(tokenizer.fingerprint, content, weights, masks, *[kept] * any(kept)),
-        **{key: sum(about[key] for about in members) for key in ("documents", "bytes", "tokens")},
+        **totals,
         skipped=skipped,
         sources=sources,
         weights=weights,

@@ -303,6 +303,14 @@ def test_pairs_that_were_prepared_as_a_stream_are_found_and_their_pieces_left_ou
     assert len(found) == (corpus.train_tokens + corpus.val_tokens) // (6 + end) - (not end if max_tokens else lost)
 
 
+@pytest.mark.slow
+def test_a_plan_counts_the_epochs_of_prepared_sources_as_their_mixture_does(corpus_of):
+    small, large = (corpus_of(make_pairs(count), name=f"{count}") for count in (100, 300))
+    settings = {"data.mixture": [small.path, large.path], "data.weights": [3, 1], "model.context_length": T}
+    plan = gptjax.plan(gptjax.load_config("tiny", settings | {"train.steps": 10, "train.batch_size": 8}), "v5e-1")
+    assert (plan.epochs, plan.epochs_exact) == (60 / len(epoch(small)), True)
+
+
 def test_released_pairs_are_whole_in_a_new_run_and_keep_their_batches_in_an_old_one():
     stream, whole = (open_corpus(RELEASED / "words", DataConfig(packing=packing)) for packing in ("stream", None))
     batch = TrainLoader(stream, context_length=8, batch_size=2, seed=0).batch(7)

@@ -81,7 +81,7 @@ def merge(folder: epath.Path, main: Parts, validation: Parts | None) -> dict[str
     if train.is_whole:
         train, lengths["train"] = _between_examples(folder, "train", train, examples)
         if method == "end":
-            val = val._replace(start=train.stop, stop=train.stop + most_val)
+            val = val._replace(start=int(train.stop), stop=train.stop + most_val)
     if val.is_whole:
         val, lengths["val"] = _between_examples(folder, "val", val, examples)
 

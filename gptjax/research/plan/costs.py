@@ -146,9 +146,13 @@ def _epochs(config: Config) -> tuple[float | None, bool]:
         return train.steps * config.tokens_per_step / size.tokens, size.exact
     corpus = corpora[0]
     if len(corpora) > 1:
-        weights = settings.weights or [each.train_tokens for each in corpora]
-        splits = {key: sum((getattr(each, key) for each in corpora), ()) for key in ("sources", "validations")}
-        corpus = replace(corpus, weights=tuple(weight / sum(weights) for weight in weights), **splits)
+        weights = settings.weights or [len(split) for each in corpora for split in each.sources]
+        corpus = replace(
+            corpus,
+            sources=tuple(split for each in corpora for split in each.sources),
+            validations=tuple(split for each in corpora for split in each.validations),
+            weights=tuple(weight / sum(weights) for weight in weights),
+        )
     loader = data.TrainLoader(corpus, context_length=config.sequence_length, batch_size=train.batch_size, seed=0)
     return loader.epochs(train.steps), True
 
