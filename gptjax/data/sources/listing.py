@@ -49,11 +49,11 @@ def is_on_disk(source: str) -> bool:
 
 def _without_bookkeeping(files: list[File]) -> list[File]:
     """Of what `datasets` saves to disk, only the tables are data, and not those that it caches beside them."""
-    tables = {os.path.dirname(file.path) for file in files if file.suffix == ".arrow"}
+    tables = {os.path.dirname(file.path) for file in files if file.path.endswith(".arrow")}
     folders = tables | set(map(os.path.dirname, tables))
     return [
         dataclasses.replace(file, skip=file.skip or "not data")
-        if file.stray and _BOOKKEEPING.fullmatch(file.name) and os.path.dirname(file.path) in folders
+        if tables and file.stray and _BOOKKEEPING.fullmatch(file.name) and os.path.dirname(file.path) in folders
         else file
         for file in files
     ]

@@ -70,6 +70,8 @@ def common_folder(files: Iterable[File]) -> str:
 def _by_name(files: list[File]) -> dict[str, str]:
     """By path, the split of a file or why it is left out. It is empty if the names may have come about by chance."""
     root = common_folder(files)
+    if not any("train" in file.path[len(root) :].lower() for file in files):
+        return {}
     labels = {file.path: label for file in files if (label := _label(file, root))}
     others = [file for file in files if file.path not in labels]
     train = {label.rest for label in labels.values() if label.split == "train"}
