@@ -12,9 +12,10 @@ from gptjax.data import Corpus, Tokenizer, explain, is_sound, open_corpus, prepa
 from gptjax.data.preparation.changes import changed_reading
 from gptjax.data.preparation.vocabulary import TRAINERS
 from gptjax.data.sources.listing import is_on_disk
+from gptjax.run.source import fingerprint
 from gptjax.storage.run.workdir import Workdir
 from gptjax.system import console
-from gptjax.system.errors import Error
+from gptjax.system.errors import Error, require
 from gptjax.system.files import PathLike, as_path, is_remote
 
 
@@ -63,5 +64,7 @@ def tell_of_changes(config: Config, corpus: Corpus, workdir: PathLike) -> None:
 def _of_model_today(config: Config) -> Tokenizer:
     from gptjax.storage.models import open_for_run
 
+    name = str(config.train.init_from)
+    require(fingerprint(name, download=False), f"{name} is gone, and a resume does not fetch it.")
     with console.muted():
-        return open_for_run(str(config.train.init_from), replace(config.data, reading_rules=READING_RULES)).tokenizer
+        return open_for_run(name, replace(config.data, reading_rules=READING_RULES)).tokenizer

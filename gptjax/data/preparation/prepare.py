@@ -80,7 +80,7 @@ def _take_over(
     if data.reading_rules == 1:
         raise refusal
     earlier = dataclasses.replace(data, reading_rules=1, packing="stream")
-    if change := changed_reading(data, job.workdir):
+    if change := changed_reading(data, job.workdir, tokenizer):
         raise Error(
             f"{refusal} To train on it as it is, set data.source={out}. If gptjax 0.1.0 prepared it from this "
             f"source: a new preparation would {change}"
