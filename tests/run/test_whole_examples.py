@@ -33,7 +33,8 @@ def alone(lm, pairs):
     return -scored.sum(), len(scored)
 
 
-@pytest.mark.parametrize("positions", ["learned", pytest.param("rope", marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("positions", ["learned", "rope"])
 def test_a_packed_example_costs_what_it_does_alone(run_file, tmp_path, positions):
     pairs, held_out = write_pairs(tmp_path / "a.jsonl", 40), write_pairs(tmp_path / "b.jsonl", 39)
     data = {"source": tmp_path / "a.jsonl", "val_source": tmp_path / "b.jsonl", "prompt_field": "question"}
