@@ -166,11 +166,13 @@ def _sharded_step() -> tuple[bool, str]:
 
 def _resume(parent: epath.Path) -> tuple[bool, str]:
     folder = parent / hosts.on_first(lambda: f"gptjax-check-{uuid.uuid4().hex[:8]}")
-    train = TrainConfig(steps=4, batch_size=jax.device_count(), log_every=1, eval_tokens=256, final_eval_tokens=256)
+    train = TrainConfig(steps=4, batch_size=jax.device_count(), log_every=1, eval_tokens=1024, final_eval_tokens=1024)
+    # An accelerator gets its own attention kernel, and rows long enough for that to add up several blocks.
+    length, dtype = (_SMALL.context_length, "float32") if jax.default_backend() == "cpu" else (1024, "bfloat16")
     config = Config(
-        model=_SMALL,
+        model=replace(_SMALL, context_length=length),
         data=DataConfig(source="python_stdlib", tokenizer="byte", max_tokens=200_000, val_fraction=0.2),
-        train=replace(train, deterministic=True),
+        train=replace(train, deterministic=True, dtype=dtype),
     )
     unbroken, resumed = Workdir(folder / "unbroken"), Workdir(folder / "resumed")
 
