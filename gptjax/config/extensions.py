@@ -35,7 +35,13 @@ BUILT_IN = {
     "objective": ("next_token",),
 }
 # Keys that gptjax took up after its first release. In a run that chooses an extension with such a key, it is theirs.
-LATER_KEYS = {"model": ("block", "sliding_window", "window_pattern"), "train": ("trainable",)}
+LATER_KEYS = {
+    "model": ("block", "sliding_window", "window_pattern"),
+    "train": (
+        *("trainable", "branch_from", "keep_every", "diagnostics_every", "skip_spikes"),
+        *("eval_tasks", "sample_every"),
+    ),
+}
 
 
 class Blamed(Error):

@@ -107,6 +107,18 @@ class TrainConfig(Extensible):
     """Also log to this Weights & Biases project."""
     trainable: tuple[str, ...] = ()
     """Glob patterns over the weights' dotted names, such as `blocks.mlp.*`. The others are frozen. Unset: all train."""
+    branch_from: str | None = None
+    """`RUN@STEP`: go on from that step with its optimizer state and data order, under this config's settings."""
+    keep_every: int = 0
+    """Steps between checkpoints that are never pruned; 0 for none."""
+    diagnostics_every: int = 0
+    """Steps between lines of metrics with figures for each layer; 0 for none."""
+    skip_spikes: float | None = None
+    """Skip an update whose loss or gradient norm lies this many deviations above its recent values."""
+    eval_tasks: tuple[str, ...] = ()
+    """Tasks of lm-evaluation-harness to run at each validation."""
+    sample_every: int = 0
+    """Steps between samples of `sample_prompts` in the metrics; 0 for none."""
 
     def __post_init__(self) -> None:
         require_within("train.", self)
