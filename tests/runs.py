@@ -102,3 +102,17 @@ def wait_for_step(workdir, step, process):
     while not path.exists() or path.read_text().count("\n") < step:
         assert process.poll() is None, process.communicate()
         time.sleep(0.01)
+
+
+def charted(folder):
+    """The points in a folder of TensorBoard's events, by step and tag."""
+    from tensorboardX.proto.event_pb2 import Event
+
+    points = {}
+    for path in sorted(folder.iterdir()):
+        content = path.read_bytes()
+        while content:  # A record is its length in 8 bytes, a checksum in 4, the event, and another checksum.
+            end = 12 + int.from_bytes(content[:8], "little")
+            event, content = Event.FromString(content[12:end]), content[end + 4 :]
+            points.setdefault(event.step, {}).update({point.tag: point for point in event.summary.value})
+    return points

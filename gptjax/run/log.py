@@ -52,7 +52,7 @@ class Log(Task):
         step.logged = True  # From here on the line is in the copy, whatever becomes of the file.
         if hosts.is_first() and (step.measured or self.due(step.number)):
             figures = step.metrics | step.measured | self._speed(step.pace.since_last_asked())
-            line = {"step": step.number} | {name: _finite_or_none(value) for name, value in figures.items()}
+            line = {"step": step.number} | _finite_or_none(figures)
             self._files.write(line)
             self._track(line)
             if self._on_log:
@@ -70,6 +70,8 @@ class Log(Task):
 
 def _finite_or_none(value: Any) -> Any:
     """JSON has no NaN and no infinity."""
-    if isinstance(value, list):
+    if isinstance(value, dict):
+        return {name: _finite_or_none(item) for name, item in value.items()}
+    if isinstance(value, list | tuple):
         return [_finite_or_none(item) for item in value]
-    return value if value is None or math.isfinite(value) else None
+    return None if isinstance(value, float) and not math.isfinite(value) else value

@@ -1,13 +1,14 @@
 """Copies a run's metrics to Weights & Biases. Trouble with that service never costs the run."""
 
 import contextlib
+import html
 import os
 import uuid
 from collections.abc import Callable, Iterator
 from typing import Any
 
 from gptjax.config import Config, as_dict
-from gptjax.run.charts import scalars
+from gptjax.run.charts import flattened
 from gptjax.storage.run.workdir import Workdir
 from gptjax.system import console
 from gptjax.system.background import Background
@@ -38,7 +39,8 @@ def tracker(config: Config, workdir: Workdir) -> Iterator[Callable[[dict[str, An
         run = _start(config, workdir)
 
     def log(metrics: dict[str, Any]) -> None:
-        service.submit(lambda: run and run.log(scalars(metrics), step=metrics["step"], commit=True))
+        step, values = metrics["step"], flattened(metrics)
+        service.submit(lambda: run and run.log({k: _shown(v) for k, v in values.items()}, step=step, commit=True))
 
     service = Background(lambda error: console.warn(f"the run goes on without Weights & Biases, which failed: {error}"))
     service.submit(start)
@@ -50,6 +52,14 @@ def tracker(config: Config, workdir: Workdir) -> Iterator[Callable[[dict[str, An
         service.submit(lambda: run and run.finish(exit_code=int(failed)))
         if not service.close(FINISHING_SECONDS):
             console.warn("Weights & Biases may lack the last lines. metrics.jsonl has them all.")
+
+
+def _shown(value: float | str) -> Any:
+    """A bare string gets no panel. A page gets one, with a slider over the steps."""
+    import wandb
+
+    page = '<meta charset="utf-8"><pre style="white-space: pre-wrap">{}</pre>'
+    return wandb.Html(page.format(html.escape(value))) if isinstance(value, str) else value
 
 
 def _start(config: Config, workdir: Workdir) -> Any:
