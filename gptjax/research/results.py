@@ -2,22 +2,22 @@
 
 import contextlib
 import dataclasses
+import functools
 import itertools
 import json
-import math
 from typing import Any
 
 from etils import epath
 
 from gptjax.config import Config, flatten
 from gptjax.config.earlier import EARLIER
+from gptjax.run.warnings import RunWarning, divergence, find_warnings
 from gptjax.storage.run.workdir import FORMAT_VERSION, Workdir, is_workdir
 from gptjax.system import console
 from gptjax.system.errors import Error, require
 from gptjax.system.files import PathLike, as_path, read_json
 
 ENTRY = "sweep.json"  # What a sweep knows of a run, in that run's folder.
-BLOWN_UP = 2  # A run that ends at this many times the loss of guessing has diverged, even without a NaN.
 _FIGURES = ("loss", "val_loss", "val_bpb", "learning_rate", "tokens_per_second")  # Those of a line that we read.
 _SIZES = ("train.steps", "train.batch_size", "train.sequence_length")
 _lossless: dict[str, bool] = {}  # By a tokenizer's fingerprint, since a large one takes a second to load.
@@ -64,6 +64,10 @@ class Run:
     @property
     def raising(self) -> str | None:
         return self.raised_at and f"Its train.steps was raised {self.raised_at}, to {self.settings['train.steps']}."
+
+    @functools.cached_property
+    def warnings(self) -> list[RunWarning]:
+        return find_warnings(self.settings, self.record, self.metrics)
 
     def final(self, metric: str) -> float | None:
         return self.metrics[-1].get(metric) if self.status == "finished" else None
@@ -115,10 +119,8 @@ def _read_run(path: epath.Path) -> Run:
 
     status, message = "unfinished", None
     if metrics and metrics[-1]["step"] == settings["train.steps"] and "val_loss" in metrics[-1]:
-        status, loss, guessing = "finished", metrics[-1]["val_loss"], math.log(record["data"]["vocab_size"])
-        first = next((line["loss"] for line in metrics if "loss" in line), guessing)
-        if loss > BLOWN_UP * max(first, guessing):
-            status, message = "diverged", f"The run diverged: its loss rose from {first:.3g} to {loss:.3g}."
+        message = divergence(settings, record, metrics)
+        status = "diverged" if message else "finished"
     elif record.get("diverged"):
         status, message = "diverged", record["diverged"]
     elif entry.get("status") == "failed":
