@@ -96,11 +96,10 @@ class TrainLoader:
     def batch(self, step: int, rows: np.ndarray | None = None) -> Batch:
         """The batch of a step, counting from 1, or just the given rows of it."""
         rows = np.arange(self.batch_size) if rows is None else np.asarray(rows, np.int64)
-        cycles_B, slots_B = np.divmod((step - 1) * self.batch_size + rows, len(self._source_of))
+        sources_B, draws_B = self._draws(step, rows)
         stored_BT, packed = np.empty((len(rows), self.context_length + 1), np.uint32), []
         for source, tokens in enumerate(self.corpus.sources):
-            mine = self._source_of[slots_B] == source
-            draws = cycles_B[mine] * self._turns[source] + self._turn_of[slots_B[mine]]
+            draws = draws_B[mine := sources_B == source]
             if source in self._packings:
                 packed.append((mine, _whole_batch(self._packings[source], draws, (self.seed, source), self.corpus)))
             else:
@@ -111,6 +110,19 @@ class TrainLoader:
                 if field is not None:
                     field[mine] = values
         return batch
+
+    def origin(self, step: int, row: int) -> tuple[int, list[int]]:
+        """The row's source, and the place in its training tokens of the row's window, or of each of its examples."""
+        sources_1, draws_1 = self._draws(step, np.array([row], np.int64))
+        if (source := int(sources_1[0])) in self._packings:
+            return source, self._packings[source].deal(draws_1, (self.seed, source))[1].tolist()
+        return source, self._starts(source, draws_1).tolist()
+
+    def _draws(self, step: int, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The source of each row, and how many rows that source has given before it."""
+        cycles_B, slots_B = np.divmod((step - 1) * self.batch_size + rows, len(self._source_of))
+        sources_B = self._source_of[slots_B]
+        return sources_B, cycles_B * np.array(self._turns)[sources_B] + self._turn_of[slots_B]
 
     def _windows(self, source: int) -> tuple[int, int]:
         """Windows in the first epoch, and in each later one, which leaves room to shift them."""

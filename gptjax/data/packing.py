@@ -71,7 +71,7 @@ class Packing:
         starts -= lengths[order]
         return starts
 
-    def _deal(self, draws_B: np.ndarray, seed: tuple[int, ...]) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    def deal(self, draws_B: np.ndarray, seed: tuple[int, ...]) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """The row, the start and the length of each example in these draws, from left to right."""
         epochs_B, places_B = np.divmod(draws_B, self.rows)
         epochs, which_B = np.unique(epochs_B, return_inverse=True)
@@ -101,7 +101,7 @@ class Packing:
         shape, taken_B = (len(draws_B), self.window), np.flatnonzero(draws_B >= 0)
         stored_BT, numbers_BT = np.full(shape, UNSCORED, np.uint32), np.full(shape, -1, np.int32)
         if len(taken_B):
-            row_N, starts_N, lengths_N = self._deal(draws_B[taken_B], seed)
+            row_N, starts_N, lengths_N = self.deal(draws_B[taken_B], seed)
             places, before = [], -1
             for row, length in zip(taken_B[row_N].tolist(), lengths_N.tolist(), strict=True):
                 if row != before:

@@ -8,11 +8,10 @@ from gptjax.model import count_parameters
 from gptjax.run.trainer import Trainer
 from gptjax.run.unused import announce_unused
 from gptjax.run.validation import Validation
+from gptjax.run.warnings import MANY_EPOCHS
 from gptjax.storage.run.workdir import Workdir
 from gptjax.system.console import note, quantity, warn
 
-# Up to about four epochs, repeated text is nearly as good as new (Muennighoff et al., 2023).
-MANY_EPOCHS = 4
 FEW_VALIDATION_TOKENS = 4096  # A few documents at most, whose loss may be far from the rest's.
 
 
@@ -76,7 +75,7 @@ def brief(
     if final.whole and final.tokens < FEW_VALIDATION_TOKENS:
         remedy = "Give data.val_source more text" if config.data.val_source else "A higher data.val_fraction helps"
         note(f"So little validation text may be untypical, which makes its loss a rough guide. {remedy}.")
-    if epochs > MANY_EPOCHS:
+    if epochs >= MANY_EPOCHS:
         warn(
             f"this run repeats its data {epochs:,.1f} times, and may memorise it. "
             "Watch the validation loss, or give it more text or fewer train.steps."

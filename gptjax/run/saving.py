@@ -82,7 +82,7 @@ class Saving(Task):
     def _save(self, step: Step, to_the_end: bool) -> None:
         train, checkpoints = self._train, self._checkpoints
         hosts.on_first(self._require_own_folder)
-        notes = {name: step.measured.get(name) for name in ("val_loss", "val_bpb")}
+        notes = step.notes | {name: step.measured.get(name) for name in ("val_loss", "val_bpb")}
         notes |= {"loss": step.metrics["loss"], "score": step.score, "unlogged": None if step.logged else step.metrics}
         notes["log"] = self._log.copy()
         if step.number == self._stored:

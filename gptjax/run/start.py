@@ -29,6 +29,7 @@ from gptjax.run.source import open_source, source_params
 from gptjax.run.tracking import require_wandb
 from gptjax.run.trainer import Trainer
 from gptjax.run.validation import Validation
+from gptjax.run.watching import Spikes, Warnings
 from gptjax.storage.run.claim import claim
 from gptjax.storage.run.workdir import Workdir
 from gptjax.system import console, hosts, runtime
@@ -95,7 +96,9 @@ def run(
             Signals(),  # First, so that signals are held back until all the others have shut down.
             *([Profiling(workdir, steps)] if profile else []),
             validation,  # Tasks that measure come before the log.
+            Spikes(settled, corpus.fingerprint, notes),
             log,
+            Warnings(settled, workdir),
             Saving(settled, workdir, start, log, check_claim),
             Progress(steps, train.steps),
         ]

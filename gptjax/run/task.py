@@ -17,6 +17,8 @@ class Step:
     measured: dict[str, Any] = dataclasses.field(default_factory=dict)  # By tasks. A step with any is logged.
     score: float | None = None  # What its checkpoint is ranked by, lowest first.
     logged: bool = False  # The log has its line, or wants none. If not, a resume repeats the step's tasks.
+    line: dict[str, Any] | None = None  # That line, on the host that wrote it.
+    notes: dict[str, Any] = dataclasses.field(default_factory=dict)  # By tasks, for its checkpoint.
     signal: int = 0
     failure: BaseException | None = None  # Of the data or of a task. It is raised once all have concluded.
 

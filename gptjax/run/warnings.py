@@ -15,7 +15,7 @@ from typing import Any
 Line = dict[str, Any]
 
 BLOWN_UP = 2  # A run that ends at this many times the loss of guessing has diverged, even without a NaN.
-USUAL = "usual_loss"  # In the line of a step whose loss spiked: what the steps before it had.
+USUAL = "loss_before_spike"  # In the line of a step whose loss spiked: what the steps before it had.
 # Up to about four epochs, repeated text is nearly as good as new (Muennighoff et al., 2023).
 MANY_EPOCHS = 5
 HIGH_LOGIT = 100  # Runs diverge at about 10,000 (Wortsman et al., 2023), so this leaves time to act.
@@ -84,6 +84,7 @@ class Watcher:
         self.found: list[RunWarning] = []
         self._settings, self._record, self._recent = settings, record, Recent()
         self._counts: collections.Counter[str] = collections.Counter()
+        self._step = 0  # Of the last line.
         self._first: Line = {}  # With a loss.
         self._start = math.log(record["data"].get("vocab_size") or 1)  # The loss of an untrained model.
         self._low, self._bar = math.inf, math.inf  # The lowest level of the loss, and what lies far above that.
@@ -106,14 +107,16 @@ class Watcher:
         return self._counts[kind] <= _TOLD or str(self._counts[kind]).rstrip("0") == "1"
 
     def _loss(self, step: int, line: Line) -> Iterator[RunWarning]:
-        usual = None
-        if (loss := _figure(line, "loss")) is not None:
+        loss, usual, skipped = _figure(line, "loss"), _figure(line, USUAL), line.get("skipped") is True
+        # A line that is there for its spike says nothing of the steps around it.
+        typical, self._step = (usual is None and not skipped) or step == self._step + 1, step
+        if loss is not None and typical:
             yield from self._blow_up(step, line, loss)
-            usual = self._recent.add(loss, self._settings["train.batch_size"])
-            usual = _figure(line, USUAL) if USUAL in line else usual  # The run saw the steps between the lines too.
-        spiked = "" if usual is None else f"from about {usual:.3g} to {loss:.3g}"
+            by_lines = self._recent.add(loss, self._settings["train.batch_size"])
+            usual = by_lines if usual is None else usual
+        spiked = "" if usual is None or loss is None else f"from about {usual:.3g} to {loss:.3g}"
         look = f"`gptjax inspect --step={step}` shows that batch."
-        if line.get("skipped") is True:
+        if skipped:
             if self._count("skipped"):
                 cause = f"The loss spiked {spiked}" if spiked else "The loss or the gradient norm spiked"
                 count = self._counts["skipped"]
