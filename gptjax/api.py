@@ -8,9 +8,10 @@ from typing import TYPE_CHECKING, Any
 from gptjax import data
 from gptjax.config import Config, build, resolve
 from gptjax.system.bucket import reaching
-from gptjax.system.files import PathLike
+from gptjax.system.files import PathLike, as_path
 
 if TYPE_CHECKING:
+    from gptjax.inference.measuring import OnEval
     from gptjax.research.plan import Plan
     from gptjax.research.report.tables import Report
     from gptjax.research.scaling.law import ScalingLaw
@@ -27,7 +28,10 @@ def prepare(config: Any, out: PathLike | None = None, shard: tuple[int, int] | N
     settings, tokenizer = _with_source_model(build(Config, config))
     settings = resolve(settings)
     corpus = data.prepare(settings.data, out=out, shard=shard, tokenizer=tokenizer, verify=True)
-    return data.explain(corpus, settings.data, settings.sequence_length)
+    corpus = data.explain(corpus, settings.data, settings.sequence_length)
+    if corpus.complete:  # Beside the data, they serve on a machine that lacks their text.
+        data.prepare_val_sets(settings.data, corpus, out if out and str(as_path(out)) == corpus.path else None)
+    return corpus
 
 
 def plan(
@@ -58,18 +62,23 @@ def size_model(config: Any, parameters: int | str) -> tuple[dict[str, Any], int]
     return propose(build(Config, config), parse_count(parameters))
 
 
-def train(config: Any, workdir: PathLike, *, profile: bool = False, on_log: OnLog | None = None) -> TrainResult:
+def train(
+    config: Any, workdir: PathLike, *, profile: bool = False, on_log: OnLog | None = None, on_eval: OnEval | None = None
+) -> TrainResult:
     """Trains in `workdir`, or resumes if it holds this run. `profile` traces a few steps for TensorBoard.
 
     `on_log` is called with each line of metrics.jsonl once it is written, on the first host, while training waits.
+    `on_eval(lm, step)` is called after each validation, on every host. A dict that it returns on the first is logged.
     After a signal such as SIGTERM or Ctrl-C it saves and raises `Interrupted`. Any other exception, also one from
-    `on_log`, is raised once the step is saved. A loss that is not finite raises `Diverged`, and is not saved.
+    a callback, is raised once the step is saved. A loss that is not finite raises `Diverged`, and is not saved.
     """
+    from gptjax.inference.measuring import measuring
     from gptjax.run.start import run
     from gptjax.storage.run.workdir import Workdir
 
+    more = measuring(settings := build(Config, config), on_eval)
     with reaching(workdir):
-        return run(build(Config, config), Workdir(workdir), profile, on_log=on_log)
+        return run(settings, Workdir(workdir), profile, on_log=on_log, more=more)
 
 
 def sweep(

@@ -86,6 +86,13 @@ class DataConfig:
     """How many threads tokenize. Unset, one for each core."""
     cache_gb: float = 40.0
     """The disk space on each host for copies of shards that lie in a bucket."""
+    val_sets: tuple[str, ...] = ()
+    """More sources to validate on, each as `NAME=SOURCE`. They are logged as `val_loss/NAME` and `val_bpb/NAME`."""
+
+    @property
+    def named_val_sets(self) -> dict[str, str]:
+        """Each one's source, by its name."""
+        return {name.strip(): source for name, _, source in (entry.partition("=") for entry in self.val_sets)}
 
     @property
     def has_prompts(self) -> bool:
@@ -116,6 +123,13 @@ class DataConfig:
             f"data.weights has {len(self.weights)} entries and data.mixture has {len(self.mixture)}. "
             "Give one weight for each source.",
         )
+        names = [entry.partition("=")[0].strip() for entry in self.val_sets]
+        for entry, name in zip(self.val_sets, names, strict=True):
+            require(
+                name and name.isprintable() and "://" not in name and entry.partition("=")[2].strip(),
+                f'{entry!r} in data.val_sets should be NAME=SOURCE, as in \'["wiki=wiki.txt", "code=src"]\'.',
+            )
+            require(names.count(name) == 1, f"data.val_sets has the name {name} twice. Give each set its own.")
         if self.format is not None:
             require_choice("data.format", self.format, FORMATS)
         if self.packing is not None:

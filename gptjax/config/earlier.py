@@ -36,6 +36,6 @@ def first_and_later(data: DataConfig) -> tuple[dict[str, Any], dict[str, Any]]:
     later = {
         key: value
         for key, value in vars(data).items()
-        if key not in _FIRST_DATA_KEYS and value != EARLIER.get(f"data.{key}", getattr(DataConfig, key))
+        if key not in (*_FIRST_DATA_KEYS, "val_sets") and value != EARLIER.get(f"data.{key}", getattr(DataConfig, key))
     }
     return {key: getattr(data, key) for key in _FIRST_DATA_KEYS}, later

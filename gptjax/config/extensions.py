@@ -39,7 +39,7 @@ LATER_KEYS = {
     "model": ("block", "sliding_window", "window_pattern"),
     "train": (
         *("trainable", "branch_from", "keep_every", "diagnostics_every", "skip_spikes"),
-        *("eval_tasks", "sample_every"),
+        *("eval_tasks", "eval_tasks_limit", "sample_every"),
     ),
 }
 

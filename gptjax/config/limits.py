@@ -96,6 +96,7 @@ RANGES = {
     "train.diagnostics_every": _INTERVAL,
     "train.skip_spikes": _POSITIVE,
     "train.sample_every": _INTERVAL,
+    "train.eval_tasks_limit": Range(1, 10**15),
     "mesh.data": _DEVICES,
     "mesh.fsdp": _DEVICES,
     "mesh.tensor": _DEVICES,

@@ -116,9 +116,11 @@ class TrainConfig(Extensible):
     skip_spikes: float | None = None
     """Skip an update whose loss or gradient norm lies this many deviations above its recent values."""
     eval_tasks: tuple[str, ...] = ()
-    """Tasks of lm-evaluation-harness to run at each validation."""
+    """Tasks of lm-evaluation-harness to run at each validation: names, or YAML files."""
     sample_every: int = 0
     """Steps between samples of `sample_prompts` in the metrics; 0 for none."""
+    eval_tasks_limit: int | None = None
+    """Only so many examples of each of `eval_tasks`. Unset: all."""
 
     def __post_init__(self) -> None:
         require_within("train.", self)

@@ -7,6 +7,7 @@ from gptjax.data.preparation.choice import existing_tokenizer, require_tokenizer
 from gptjax.data.preparation.folders import is_prepared
 from gptjax.data.preparation.passages import read_documents
 from gptjax.data.preparation.prepare import prepare
+from gptjax.data.preparation.val_sets import prepare_val_sets
 from gptjax.data.tokenizers.kinds import Tokenizer
 from gptjax.data.tokenizers.loading import load_tokenizer
 
@@ -23,6 +24,7 @@ __all__ = [
     "load_tokenizer",
     "open_corpus",
     "prepare",
+    "prepare_val_sets",
     "read_documents",
     "require_tokenizer",
 ]

@@ -130,7 +130,7 @@ def _open(folder: epath.Path, data: DataConfig, tokenizer: Tokenizer | None, rem
     sources, validations = zip(*opened, strict=True)
     # Sources may share one validation source.
     distinct = {tuple(shard.digest for shard in val): val for _, val, *_ in splits}.values()
-    weights = manifest.get("weights") or [len(source) for source in sources]
+    weights = manifest.get("weights") or [len(source) or 1 for source in sources]
     weights = tuple(weight / sum(weights) for weight in weights)
     kept = [isinstance(s, Examples) and (s.stored.digest if s.stored else True) for s in sources + validations]
     masks = data.document_masks and (tokenizer.eos_id is not None or any(kept))

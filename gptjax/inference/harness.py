@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import functools
 import json
 import os
 import random
@@ -10,13 +11,16 @@ import sys
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
+import lm_eval.api.metrics
 import numpy as np
 from lm_eval import simple_evaluate
 from lm_eval.api.instance import Instance
 from lm_eval.api.model import TemplateLM
 from lm_eval.models.utils import normalize_gen_kwargs
 from lm_eval.tasks import TaskManager
+from tqdm import tqdm
 
 from gptjax.inference.evaluable import Evaluable
 from gptjax.inference.evaluation import LOSSY, checked_window
@@ -102,13 +106,68 @@ def run_tasks(
     lm: Evaluable, tasks: Sequence[str], limit: int | None, num_fewshot: int | None, window: int | None
 ) -> dict[str, dict[str, Any]]:
     """The metrics of each task and group, with the number of `examples`."""
-    model = HarnessModel(lm, window)
+    return _run(HarnessModel(lm, window), tasks, limit, num_fewshot)
+
+
+class RunTasks:
+    """Those of `train.eval_tasks`, which are looked up once and run at each validation."""
+
+    def __init__(self, entries: Sequence[str], limit: int | None) -> None:
+        listed = ([entry] if os.path.isfile(entry) else entry.split(",") for entry in entries)  # As `eval` takes them.
+        self._tasks, self._limit = list(dict.fromkeys(task.strip() for tasks in listed for task in tasks)), limit
+        require(all(self._tasks), "A task's name is empty. Give a name such as lambada_openai, or a YAML file.")
+        with _contained():
+            self._manager = _manager(self._tasks)
+
+    def rehearse(self, lm: Evaluable) -> None:
+        """Meets what is wrong with a task's file, data or text now, and not hours into the run. It needs no weights."""
+        with _quiet():
+            _run(_Rehearsal(lm), self._tasks, self._limit, None, self._manager)
+
+    def figures(self, lm: Evaluable) -> dict[str, Any]:
+        with _quiet():
+            found = _run(HarnessModel(lm), self._tasks, self._limit, None, self._manager)
+        return {f"eval/{task}/{k}": v for task, metrics in found.items() for k, v in metrics.items() if k != "examples"}
+
+
+class _Rehearsal(HarnessModel):
+    """Encodes each request, and computes nothing."""
+
+    def generate_until(self, requests: list[Instance], disable_tqdm: bool = True) -> list[str]:
+        for prompt, settings in (request.args for request in requests):
+            self.tok_encode(prompt)
+            _generation_options(dict(settings))
+        return [""] * len(requests)
+
+    def _score(self, pairs: list[tuple[list[int], list[int]]]) -> list[Scores]:
+        return [Scores(np.array([-1.0]), np.array([False])) for _ in pairs]
+
+
+@contextlib.contextmanager
+def _quiet() -> Iterator[None]:
+    """The harness's bars and advice would bury a run's own lines, and a paused terminal would hold the run up."""
+    with (
+        mock.patch.object(tqdm, "__init__", functools.partialmethod(tqdm.__init__, disable=True)),
+        scopes.entries(vars(lm_eval.api.metrics), {"print": lambda *_: None}),
+        scopes.muted_logger("lm_eval"),
+        console.muted(),
+    ):
+        yield
+
+
+def _run(
+    model: HarnessModel,
+    tasks: Sequence[str],
+    limit: int | None,
+    num_fewshot: int | None,
+    manager: TaskManager | None = None,
+) -> dict[str, dict[str, Any]]:
     try:
         with _contained():
             outcome = simple_evaluate(
                 model,
                 tasks=list(tasks),
-                task_manager=_manager(tasks),
+                task_manager=manager or _manager(tasks),
                 limit=limit,
                 num_fewshot=num_fewshot,
                 bootstrap_iters=_BOOTSTRAP_DRAWS,
@@ -125,7 +184,7 @@ def run_tasks(
     counts = {task: {"examples": sizes["effective"]} for task, sizes in outcome["n-samples"].items()}
     found = {task: _metrics(results) | counts.get(task, {}) for task, results in outcome["results"].items()}
     per_text = [(metrics, name) for metrics in found.values() for name in metrics if name.startswith(_PER_TEXT)]
-    if per_text and not lm.tokenizer.lossless:
+    if per_text and not model.lm.tokenizer.lossless:
         console.note(LOSSY)
         for metrics, name in per_text:
             metrics[name] = None

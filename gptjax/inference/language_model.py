@@ -223,10 +223,7 @@ class LanguageModel:
         evaluation.require_limit(limit)
         require_count("num_fewshot", num_fewshot or 0, least=0)
         require((num_fewshot or 0) <= MOST_SHOTS, f"num_fewshot must be at most {MOST_SHOTS:,}.")
-        require(
-            importlib.util.find_spec("lm_eval"),
-            f'Tasks need lm-evaluation-harness. Run: {sys.executable} -m pip install "lm_eval>=0.4.13,<0.5"',
-        )
+        require_harness()
         from gptjax.inference.harness import run_tasks
 
         return run_tasks(self, names, limit, num_fewshot, window)
@@ -262,6 +259,13 @@ class LanguageModel:
                 decoder.active[row] &= not continuation.stopped
         for row, continuation in enumerate(continuations):
             yield row, continuation.add([], last=True)
+
+
+def require_harness() -> None:
+    require(
+        importlib.util.find_spec("lm_eval"),
+        f'Tasks need lm-evaluation-harness. Run: {sys.executable} -m pip install "lm_eval>=0.4.13,<0.5"',
+    )
 
 
 def _texts(given: Any) -> list[str]:

@@ -72,7 +72,7 @@ class Revalidation:
         model = computing_in(lm.causal_model if self._config.train.objective == "next_token" else lm.model, self.dtype)
         whole = self._windows.corpus.packing == "whole"
         model = model.clone(execution=dataclasses.replace(model.execution, whole=whole))
-        score = jax.jit(functools.partial(_sums, self._config, model))
+        score = functools.partial(_sums, self._config, model)
         size = max(1, (1024 if jax.default_backend() == "cpu" else 8192) // self._windows.context_length)
 
         def sums(batches: Iterator[Batch]) -> np.ndarray:
@@ -121,6 +121,7 @@ class Revalidation:
         return [f"{verdict}.", *doubts]
 
 
+@functools.partial(jax.jit, static_argnums=(0, 1))
 def _sums(config: Config, model: Model, params: Params, *arguments: Any) -> jax.Array:
     """The loss takes only a plain table, so an int8 head is converted."""
     name = "head" if "head" in params else "token_embedding"

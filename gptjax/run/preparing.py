@@ -8,13 +8,13 @@ import jax
 
 from gptjax.config import Config
 from gptjax.config.data import READING_RULES
-from gptjax.data import Corpus, Tokenizer, explain, is_sound, open_corpus, prepare
+from gptjax.data import Corpus, Tokenizer, explain, is_sound, open_corpus, prepare, prepare_val_sets
 from gptjax.data.preparation.changes import changed_reading
 from gptjax.data.preparation.vocabulary import TRAINERS
 from gptjax.data.sources.listing import is_on_disk
 from gptjax.run.source import fingerprint
 from gptjax.storage.run.workdir import Workdir
-from gptjax.system import console
+from gptjax.system import console, hosts
 from gptjax.system.errors import Error, require
 from gptjax.system.files import PathLike, as_path, is_remote
 
@@ -22,7 +22,7 @@ from gptjax.system.files import PathLike, as_path, is_remote
 def prepare_for_run(config: Config, workdir: Workdir, stored: Config | None, tokenizer: Tokenizer | None) -> str:
     """Where the prepared data is. A run on a bucket or on many hosts cannot rely on one machine's cache."""
     own = workdir.path / "data"
-    same = stored is not None and stored.data == config.data
+    same = stored is not None and replace(stored.data, val_sets=config.data.val_sets) == config.data
     if same and workdir.read_record()["data"]["in_workdir"] and is_sound(own):
         console.note(f"Using the run's own prepared data, in {own}.")
         return str(own)
@@ -33,10 +33,19 @@ def prepare_for_run(config: Config, workdir: Workdir, stored: Config | None, tok
             trained_with = workdir.read_record()["starts"][0]["versions"]["sentencepiece"]
             if trained_with != metadata.version("sentencepiece"):  # Another version may train other pieces.
                 tokenizer = workdir.read_tokenizer()
-    shared = is_remote(workdir.path) or jax.process_count() > 1
-    out = str(own) if shared else None
+    out = str(own) if _needs_own_data(workdir) else None
     corpus = prepare(config.data, out=out, tokenizer=tokenizer, lenient=same, workdir=workdir.path)
     return corpus.path if stored else explain(corpus, config.data).path
+
+
+def val_sets_for_run(config: Config, corpus: Corpus, workdir: Workdir) -> dict[str, str]:
+    """Where each of `data.val_sets` is prepared. Every host calls this."""
+    home = workdir.path if _needs_own_data(workdir) else None
+    return hosts.on_first(lambda: prepare_val_sets(config.data, corpus, home, workdir.path))
+
+
+def _needs_own_data(workdir: Workdir) -> bool:
+    return is_remote(workdir.path) or jax.process_count() > 1
 
 
 def tell_of_changes(config: Config, corpus: Corpus, workdir: PathLike) -> None:

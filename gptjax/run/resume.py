@@ -21,7 +21,7 @@ _MAY_CHANGE = {
     *("microbatch_size", "device_memory_gb", "remat", "scan_layers", "attention_kernel", "attention_block"),
     *("deterministic", "stop_after", "log_every", "eval_every", "checkpoint_every", "checkpoint_minutes"),
     *("keep_checkpoints", "keep_best", "sample_prompts", "sample_tokens", "wandb_project"),
-    *("keep_every", "diagnostics_every", "eval_tasks", "sample_every"),
+    *("keep_every", "diagnostics_every", "eval_tasks", "eval_tasks_limit", "sample_every"),
 }
 
 

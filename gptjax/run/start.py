@@ -17,7 +17,7 @@ from gptjax.run.log import Log, OnLog
 from gptjax.run.loop import take_steps
 from gptjax.run.metrics import rewind
 from gptjax.run.outcome import Diverged, Interrupted, TrainResult
-from gptjax.run.preparing import prepare_for_run, tell_of_changes
+from gptjax.run.preparing import prepare_for_run, tell_of_changes, val_sets_for_run
 from gptjax.run.profiling import Profiling
 from gptjax.run.progress import Progress
 from gptjax.run.provenance import record_divergence, record_start
@@ -26,20 +26,28 @@ from gptjax.run.schedule import Schedule, raises_of
 from gptjax.run.settings import inherit, settle
 from gptjax.run.signals import Signals
 from gptjax.run.source import open_source, source_params
+from gptjax.run.task import Task
 from gptjax.run.tracking import require_wandb
 from gptjax.run.trainer import Trainer
-from gptjax.run.validation import Validation
+from gptjax.run.validation import Validation, ValidationSets
 from gptjax.run.watching import Spikes, Warnings
 from gptjax.storage.run.claim import claim
 from gptjax.storage.run.workdir import Workdir
 from gptjax.system import console, hosts, runtime
 
+MoreTasks = Callable[[Trainer, Corpus, Workdir], list[Task]]
+
 
 @hosts.depending_on_others()
 def run(
-    config: Config, workdir: Workdir, profile: bool = False, prepared: str | None = None, on_log: OnLog | None = None
+    config: Config,
+    workdir: Workdir,
+    profile: bool = False,
+    prepared: str | None = None,
+    on_log: OnLog | None = None,
+    more: MoreTasks = lambda *_: [],
 ) -> TrainResult:
-    """`prepared` is where the config's data lies, if the caller has seen to that."""
+    """`prepared` is where the config's data lies, if the caller has seen to that. `more` makes tasks that measure."""
     hosts.connect()
     require_wandb(config)
     if warning := runtime.unseen_accelerator(jax.default_backend()):
@@ -68,6 +76,8 @@ def run(
     trainer.blueprint.require_tokenizer(corpus.tokenizer)
     loader = TrainLoader(corpus, context_length=settled.sequence_length, batch_size=train.batch_size, seed=settled.seed)
     validation = Validation(trainer, corpus, workdir if stored else None)
+    sets = ValidationSets(trainer, corpus, val_sets_for_run(settled, corpus, workdir))
+    measuring = [validation, sets, *more(trainer, corpus, workdir)]
     if not stored:  # A stored run may have no steps left.
         trainer.compile_ahead()
 
@@ -95,7 +105,7 @@ def run(
         tasks = [
             Signals(),  # First, so that signals are held back until all the others have shut down.
             *([Profiling(workdir, steps)] if profile else []),
-            validation,  # Tasks that measure come before the log.
+            *measuring,  # Tasks that measure come before the log.
             Spikes(settled, corpus.fingerprint, notes),
             log,
             Warnings(settled, workdir),

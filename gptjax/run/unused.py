@@ -35,7 +35,7 @@ def announce_unused(config: Config, vocab_size: int) -> None:
     values, defaults = flatten(config), flatten(Config())
     for home in ("model", "optimizer", "train"):
         defaults = {f"{home}.{key}": default for key, default in extensions.own_keys(home).items()} | defaults
-    from_file = ("optimizer.", "train.z_loss") + ("model.",) * (not config.train.init_from)
+    from_file = ("optimizer.", "train.z_loss", "train.sample_every") + ("model.",) * (not config.train.init_from)
     keys = [k for k in values if k in config.overridden or (k.startswith(from_file) and values[k] != defaults[k])]
     for key, reason in unused(config, vocab_size, keys).items():
         say = console.warn if key in config.overridden else console.note
@@ -111,6 +111,8 @@ def _candidates(config: Config, vocab_size: int) -> Iterator[tuple[list[str], st
         ("train.precision", "train.dtype", train.dtype == "bfloat16"),
         ("train.attention_block", "train.attention_kernel", train.attention_kernel in ("plain", "cudnn")),
         ("train.sample_prompts", "train.sample_tokens", not train.sample_tokens),
+        ("train.sample_every", "train.sample_tokens", not train.sample_tokens and train.sample_every),
+        ("train.eval_tasks_limit", "train.eval_tasks", not train.eval_tasks and train.eval_tasks_limit),
         ("data.source", "data.mixture", data.mixture),
         ("data.val_fraction", "data.val_source", data.val_source),
         (
@@ -123,7 +125,7 @@ def _candidates(config: Config, vocab_size: int) -> Iterator[tuple[list[str], st
         ("data.vocab_size", "data.tokenizer", data.tokenizer not in TRAINERS.keys() - {"char"}),
         ("data.sample_chars", "data.tokenizer", data.tokenizer not in TRAINERS),
     ):
-        yield [key] * bool(is_idle), f"with {cause}={values[cause]}", None
+        yield [key] * bool(is_idle and key not in taken), f"with {cause}={values[cause]}", None
 
 
 def _read_by_extensions(config: Config, home: str) -> Callable[[str], bool]:

@@ -37,7 +37,7 @@ OTHERS = {
     "data": {"source": "a", "mixture": ("a",), "weights": (1.0,), "val_source": "a", "max_tokens": 9, "format": "csv"}
     | {"max_val_tokens": 9, "encoding": "gbk", "text_field": "a", "prompt_field": "a", "tokenizer": "char"}
     | {"tfds_dir": "a", "workers": 1, "prompt_template": "{a}", "separator": "a", "token_dtype": "uint32"}
-    | {"packing": "whole", "end_token": "a"},
+    | {"packing": "whole", "end_token": "a", "val_sets": ("a=b",)},
     "optimizer": {"name": "muon", "schedule": "linear"},
     "train": {"microbatch_size": 1, "device_memory_gb": 1.0, "sequence_length": 4, "objective": "squared"}
     | {"dtype": "bfloat16", "precision": "fast", "remat": "full", "scan_layers": True, "attention_kernel": "plain"}

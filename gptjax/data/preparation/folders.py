@@ -6,6 +6,7 @@ Files are only ever removed one by one, by the names that we give them.
 import contextlib
 import os
 import re
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 
 from etils import epath
@@ -98,6 +99,19 @@ def reopen(folder: epath.Path, damage: Damage) -> None:
     remove(folder / MANIFEST)
     if not damage.path.endswith(".tokens"):  # Shards are looked at only once the tokenizer has proved sound.
         remove(folder / "tokenizer" / DESCRIPTION)
+
+
+def replacing(folder: epath.Path | None, make: Callable[[], Corpus]) -> Corpus:
+    """For a folder that we named ourselves, in which what was made of an earlier source is of no more use."""
+    try:
+        return make()
+    except Occupied:
+        assert folder
+        remove(folder / MANIFEST)
+        drop_parts(folder)
+        _clear(folder, _SHARD)
+        release(folder)
+        return make()
 
 
 def drop_parts(folder: epath.Path) -> None:

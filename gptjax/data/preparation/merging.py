@@ -78,7 +78,7 @@ def merge(folder: epath.Path, main: Parts, validation: Parts | None) -> dict[str
 
     examples = functools.cache(lambda parts: _examples(parts, counts if parts is main else val_counts))
     lengths = {}
-    if train.is_whole:
+    if train.is_whole and counts:
         train, lengths["train"] = _between_examples(folder, "train", train, examples)
         if method == "end":
             val = val._replace(start=int(train.stop), stop=train.stop + most_val)

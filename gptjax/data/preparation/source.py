@@ -73,14 +73,15 @@ def finished(folder: epath.Path, key: str, data: DataConfig, verify: bool) -> Co
 def prepare_files(
     splits: Splits, data: DataConfig, out: epath.Path | None, job: Job, tokenizer: Tokenizer | None
 ) -> Corpus:
+    """Without files to train on, it makes a validation set alone."""
     files, val_files, _ = splits
     require_made_by(files + val_files, tokenizer, data)
     key = key_of(data, [files, val_files], tokenizer)
     folder = out or folders.in_cache(key)
     if corpus := finished(folder, key, data, job.verify):
-        return announce(corpus)
-    readers = probe(files, data.source, data)
-    if val_files:
+        return announce(corpus) if files else corpus
+    readers = probe(files or val_files, data.source, data)
+    if files and val_files:
         readers += probe(val_files, data.val_source or f"the validation split of {data.source}", data)
     if tokenizer:
         require_suited(tokenizer, [files, val_files], data)
@@ -109,20 +110,23 @@ def prepare_files(
                 folders.release(folder)
             raise
     if manifest:
-        require(manifest["train"]["tokens"], f"There is too little text to train on in {data.source}. Add more.")
+        enough = manifest["train"]["tokens"] or not files
+        require(enough, f"There is too little text to train on in {data.source}. Add more.")
         about = {"tokenizer": tokenizer.fingerprint, **manifest, "settings": unused.recorded(data), "read": read}
         write_sealed(folder / MANIFEST, about, FORMAT_VERSION)
     elif not (folder / MANIFEST).exists():
         note(f"Share {shard[0]}/{shard[1]} is done. The last share to finish completes {folder}.")
         return Corpus(str(folder), tokenizer, "", **summarize(list(main.done.values())))
     folders.drop_parts(folder)
-    return _report(open_corpus(folder, data, tokenizer, remade=True), data)
+    corpus = open_corpus(folder, data, tokenizer, remade=True)
+    return _report(corpus, data) if files else corpus
 
 
 def _require_unchanged(files: list[File], folder: epath.Path, data: DataConfig, job: Job) -> None:
     """Of files on a disk. A server's are checked as they are read."""
     local = {(file.path, file.stamp) for file in files if not (file.skip or file.records or is_remote(file.path))}
-    now = itertools.chain(*find_splits(data, job.workdir)[:2]) if local else ()
+    train, validation, left_out = find_splits(data, job.workdir) if local else ([], [], {})
+    now = itertools.chain(train, validation, *left_out.values())
     if changed := local - {(file.path, file.stamp) for file in now}:
         folders.drop_parts(folder)
         raise Error(f"{min(changed)[0]} changed while it was being prepared. Run the command again.")

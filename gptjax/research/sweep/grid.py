@@ -14,7 +14,7 @@ from etils import epath
 from gptjax.config import Config, as_dict, build, flatten, resolve
 from gptjax.config.earlier import EARLIER, as_earlier, first_and_later, lacking
 from gptjax.config.schema import apply_overrides
-from gptjax.data import Corpus, TrainLoader, explain, is_prepared, is_sound, open_corpus, prepare
+from gptjax.data import Corpus, TrainLoader, explain, is_prepared, is_sound, open_corpus, prepare, prepare_val_sets
 from gptjax.data.corpus import digest
 from gptjax.data.preparation.choice import naming_tokenizer
 from gptjax.research.likeness import caveats
@@ -203,6 +203,8 @@ def _plan(
             if (needs := (resolved.data, config.train.init_from)) not in corpora:
                 corpora[needs] = _corpus(resolved, tokenizer, root)
                 tell_of_changes(resolved, corpora[needs], root)
+                home = corpora[needs].path if corpora[needs].path.startswith(f"{root}/") else None
+                prepare_val_sets(resolved.data, corpora[needs], home, root)
             corpus = corpora[needs]
             TrainLoader(corpus, context_length=resolved.sequence_length, batch_size=1, seed=0)  # Is there enough?
         config = naming_tokenizer(config, corpus)
@@ -211,8 +213,9 @@ def _plan(
 
         # Defaults are left out, so that a setting which a later version adds does not make every run new.
         identity = {k: v for k, v in flatten(resolved).items() if shapes_learning(k) and v != defaults.get(k)}
+        by_fingerprint = {k for k in overrides if k.startswith("data.")} - {"data.val_sets"}
         identity |= {
-            k: v for k, v in overrides.items() if not (shapes_learning(k) or k.startswith("data.")) and v != usual[k]
+            k: v for k, v in overrides.items() if not (shapes_learning(k) or k in by_fingerprint) and v != usual[k]
         }
         code = digest(sorted(identity.items()), corpus.fingerprint)[:_HASH_DIGITS]
         slug = re.sub(r"[^A-Za-z0-9.=+-]+", "_", label(overrides, short=True))[:100].strip("._-") or "base"

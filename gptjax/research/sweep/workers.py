@@ -17,6 +17,7 @@ from concurrent.futures import ThreadPoolExecutor, as_completed
 from typing import Any, Self
 
 from gptjax.config import Config, build, extensions, resolve
+from gptjax.inference.measuring import measuring
 from gptjax.research.sweep.slots import IN_WORKER, Slot
 from gptjax.run.outcome import Diverged, Interrupted, handling_signals
 from gptjax.run.source import require_one_source
@@ -54,11 +55,15 @@ class Local:
     def check(self, jobs: list[Job]) -> None:
         """Refuses a run that does not divide over these devices, or cannot fit in them."""
         hosts.connect()
+        known = set()
         for job in jobs:
             config = resolve(build(Config, job.config))
             with blaming(job.name):
                 require_one_source(config, job.workdir)
                 require_layout(config, config.model.vocabulary)
+                if config.train.eval_tasks not in known:  # Looking them up takes many seconds.
+                    known.add(config.train.eval_tasks)
+                    measuring(config)
 
     def train(self, jobs: list[Job], ended: Callable[[Job, Outcome], None]) -> None:
         with runtime.storing_programs():  # Runs that differ only in seed or data then share them.
@@ -71,7 +76,7 @@ def _train(job: Job) -> Outcome:
     try:
         with reaching(job.workdir):
             require_one_source(config := build(Config, job.config), job.workdir)
-            status = run(config, Workdir(job.workdir), prepared=job.corpus).status
+            status = run(config, Workdir(job.workdir), prepared=job.corpus, more=measuring(config)).status
         return {"status": "unfinished" if status == "paused" else status, "message": None}
     except Diverged:
         return {"status": "diverged", "message": None}
