@@ -18,7 +18,10 @@ def add_config(parser: argparse.ArgumentParser, required: bool = True) -> None:
 
 def add_model(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
-        "--model", required=True, metavar="M", help="a work directory, an export, a Hugging Face folder or a Hub name"
+        "--model",
+        required=True,
+        metavar="M",
+        help="a work directory or its checkpoint (DIR@STEP, DIR@best), an export, a Hugging Face folder or a Hub name",
     )
     parser.add_argument(
         "--checkpoint",

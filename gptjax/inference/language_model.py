@@ -33,7 +33,8 @@ def load(
 ) -> "LanguageModel":
     """A work directory, an export, a Hugging Face folder or a Hub name, on one device.
 
-    `checkpoint` is `latest`, `best` or a step of a work directory. `quantize="int8"` rounds each matrix as it is read.
+    `checkpoint` is `latest`, `best` or a step of a work directory, which may also be named as `RUN@STEP`.
+    `quantize="int8"` rounds each matrix as it is read.
     `dtype="bfloat16"` is the type of the activations, the cache and, unless the model is int8, the weights.
     """
     name = getattr(dtype, "__name__", str(dtype))  # Also of jnp.bfloat16, or of an array's dtype.

@@ -16,6 +16,7 @@ from gptjax.config import Config, extensions
 from gptjax.data import Corpus
 from gptjax.data.corpus import digest
 from gptjax.data.preparation.choice import tokenizer_to_store
+from gptjax.run.saving import kept_so_far
 from gptjax.run.source import fingerprint
 from gptjax.run.trainer import Trainer
 from gptjax.storage.run.workdir import Workdir
@@ -60,6 +61,8 @@ def record_start(
     passed_over = {key: value for key in _NAMED if (value := getattr(asked.data, key)) != getattr(data, key)}
     if passed_over := earlier.get("passed_over", passed_over):
         record["passed_over"] = passed_over
+    if kept := resumed and kept_so_far(workdir):
+        record["kept"] = kept
     if trainer.schedule.raises:
         record["raised"] = trainer.schedule.raises
     if (name := trainer.config.train.init_from) and not step:

@@ -4,10 +4,11 @@ import contextlib
 import math
 import time
 from collections.abc import Callable, Iterator
+from typing import Any
 
 import jax
 
-from gptjax.config import Config
+from gptjax.config import Config, extensions
 from gptjax.run.log import Log
 from gptjax.run.outcome import Diverged
 from gptjax.run.task import Step, Task, falls_on
@@ -20,6 +21,22 @@ PATIENCE_SECONDS = 600  # How long the weights wait in memory for an outage to p
 RETRY_SECONDS = 5
 
 
+class _Kept:
+    """The steps that are never pruned: by `train.keep_every` as it is now, and as it was at earlier starts."""
+
+    def __init__(self, config: Config, earlier: list[int]) -> None:
+        self._every, self._earlier = extensions.setting(config.train, "keep_every"), set(earlier)
+
+    def __contains__(self, step: Any) -> bool:
+        return falls_on(step, self._every) or step in self._earlier
+
+
+def kept_so_far(workdir: Workdir) -> list[int]:
+    """For the record of a resume, whose config may have another `train.keep_every`."""
+    kept = _Kept(workdir.read_config(), workdir.read_record().get("kept", []))
+    return [step for step in workdir.checkpoints.steps() if step in kept]
+
+
 class Saving(Task):
     """A lone host tries a failed save again. One of several cannot, since the others are still inside that save."""
 
@@ -29,6 +46,7 @@ class Saving(Task):
         self._checkpoints, self._alone = workdir.checkpoints, jax.process_count() == 1
         self._failed: Error | None = None
         self._best = self._best_stored()
+        self._kept = _Kept(config, hosts.on_first(lambda: workdir.read_record().get("kept", [])))
 
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:
@@ -41,7 +59,7 @@ class Saving(Task):
             raise
 
     def due(self, number: int) -> bool:
-        return falls_on(number, self._train.checkpoint_every)
+        return falls_on(number, self._train.checkpoint_every) or number in self._kept
 
     def reason(self) -> int:
         if self._failed and not self._alone:
@@ -88,7 +106,7 @@ class Saving(Task):
         if step.number == self._stored:
             checkpoints.amend(step.number, notes)
         else:
-            checkpoints.save(step.number, step.state.stored, notes, train.keep_checkpoints, train.keep_best)
+            checkpoints.save(step.number, step.state.stored, notes, train.keep_checkpoints, train.keep_best, self._kept)
         if to_the_end:
             checkpoints.wait()
             self._stored = step.number

@@ -20,7 +20,7 @@ from gptjax.run.trainer import Trainer
 from gptjax.storage.run.workdir import Workdir, is_workdir
 from gptjax.system import bucket, console, hosts
 from gptjax.system.errors import require
-from gptjax.system.files import PathLike, as_path, is_remote, read_json
+from gptjax.system.files import PathLike, as_path, is_remote, read_json, split_checkpoint
 from gptjax.training.objective import OWN
 
 if TYPE_CHECKING:
@@ -123,8 +123,9 @@ def fingerprint(model: str, download: bool = True) -> str | None:
     """The same wherever the model lies, and None if it cannot be read. Without `download`, the Hub is not asked."""
     try:
         with bucket.reaching(model):
+            model, checkpoint = split_checkpoint(model)
             if is_workdir(model):
-                return _of_run(Workdir(model))
+                return _of_run(Workdir(model), checkpoint or "latest")
             if (path := as_path(model)).exists():
                 names = [each.name for each in path.iterdir()]
                 return _of_files(lambda name: path / name if name in names else None, names)
@@ -140,9 +141,9 @@ def _cached(repository: str, name: str) -> str | None:
     return path if isinstance(path, str) else None
 
 
-def _of_run(run: Workdir) -> str:
+def _of_run(run: Workdir, checkpoint: str) -> str:
     """A checkpoint's losses, to their last bit, stand for its weights."""
-    settings, notes = run.read_settings(), run.checkpoints.notes(run.checkpoints.steps()[-1])
+    settings, notes = run.read_settings(), run.checkpoints.notes(run.steps_for(checkpoint)[-1])
     return digest(
         [settings[key] for key in ("seed", "model", "optimizer")], [notes[key] for key in ("step", "loss", "val_loss")]
     )

@@ -19,7 +19,7 @@ from gptjax.storage.run.workdir import Workdir, is_workdir
 from gptjax.storage.stored import StoredModel, Weight, read_from
 from gptjax.system.bucket import reaching
 from gptjax.system.errors import Error, require, require_choice
-from gptjax.system.files import PathLike, as_path, naming, read_json
+from gptjax.system.files import PathLike, as_path, naming, read_json, split_checkpoint
 
 WRITERS = {"gptjax": write_native, "hf": write_hf}
 
@@ -34,6 +34,10 @@ def open_model(model: PathLike, checkpoint: str | int = "latest", reading_rules:
     name = os.fspath(model)
     require(name, "The model's name is empty. Give a folder, or a name on the Hugging Face Hub.")
     with reaching(name):
+        name, named = split_checkpoint(name)
+        clash = f"{model} names a checkpoint, and so does --checkpoint={checkpoint}. Leave one out."
+        require(named is None or str(checkpoint) in ("latest", named), clash)
+        checkpoint = named or checkpoint
         if is_workdir(name):
             return _open_run(Workdir(name), checkpoint)
         folder = ModelFolder(name)
@@ -62,6 +66,8 @@ def _open_run(run: Workdir, checkpoint: str | int) -> StoredModel:
         f"The tokenizer in {run.path} has {tokenizer.vocab_size} tokens, but the model has {config.vocab_size}. "
         "Put the run's own tokenizer back.",
     )
+    if checkpoint != "latest":
+        run.steps_for(checkpoint)  # Refused now, before a run that needs it writes anything.
     params = functools.cache(lambda: run.read_params(checkpoint))
 
     def read(name: str, layer: int | None) -> Weight:

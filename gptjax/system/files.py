@@ -40,6 +40,15 @@ def as_path(path: PathLike) -> epath.Path:
     return BucketPath(text)
 
 
+def split_checkpoint(model: PathLike) -> tuple[str, str | None]:
+    """The two parts of `RUN@STEP`. The `@` counts only if the whole is no path, and RUN is a folder."""
+    name = os.fspath(model)
+    named = re.fullmatch(r"(.+)@([^@/]+)/?", name, re.DOTALL)
+    if not named or as_path(name).exists() or not as_path(named[1]).is_dir():
+        return name, None
+    return named[1], named[2]
+
+
 def names_in(folder: epath.Path) -> set[str]:
     """Empty if there is no such folder. Unlike `exists`, it never takes a failure to look for an absence."""
     try:

@@ -14,7 +14,7 @@ from gptjax.data.tokenizers.kinds import ByteTokenizer, Tokenizer
 from gptjax.data.tokenizers.loading import borrow_tokenizer
 from gptjax.system.bucket import reaching
 from gptjax.system.errors import did_you_mean, require
-from gptjax.system.files import as_path
+from gptjax.system.files import as_path, split_checkpoint
 
 
 def existing_tokenizer(data: DataConfig) -> Tokenizer | None:
@@ -23,7 +23,8 @@ def existing_tokenizer(data: DataConfig) -> Tokenizer | None:
     if data.tokenizer == "byte":
         return ByteTokenizer()
     hint = did_you_mean(data.tokenizer.lower(), [*TRAINERS, "byte"])
-    require(not hint or as_path(data.tokenizer).exists(), f"data.tokenizer={data.tokenizer!r} is unknown.{hint}")
+    known = not hint or as_path(split_checkpoint(data.tokenizer)[0]).exists()
+    require(known, f"data.tokenizer={data.tokenizer!r} is unknown.{hint}")
     path = Path(data.tokenizer)
     endless = os.path.exists(path) and not (path.is_file() or path.is_dir())
     require(not endless, f"data.tokenizer={data.tokenizer} is a pipe or a device. Name a file or a folder.")

@@ -14,7 +14,7 @@ from gptjax.data.sources.readers import is_parquet
 from gptjax.data.tokenizers.loading import borrow_tokenizer
 from gptjax.system.console import warn
 from gptjax.system.errors import require
-from gptjax.system.files import as_path
+from gptjax.system.files import as_path, split_checkpoint
 
 _FIELD_KEYS = ("text_field", "prompt_field", "prompt_template")
 _TOKENIZER_KEYS = ("tokenizer", "vocab_size", "sample_chars", "end_token")
@@ -126,7 +126,7 @@ def on_prepared(data: DataConfig, corpus: Corpus, reading: bool, tokenizing: boo
 
 def _names(data: DataConfig, corpus: Corpus) -> bool:
     """Whether `data.tokenizer` is the corpus's tokenizer on a disk, by whatever path."""
-    path = os.path.expanduser(name := data.tokenizer)
+    path = os.path.expanduser(split_checkpoint(name := data.tokenizer)[0])
     on_disk = name not in (*TRAINERS, "byte") and (os.path.isfile(path) or os.path.isdir(path))
     return on_disk and borrow_tokenizer(name, data).fingerprint == corpus.tokenizer.fingerprint
 

@@ -1,6 +1,5 @@
 """Loads a tokenizer from wherever users keep one: our folders, Hugging Face's, the Hub, or a single file."""
 
-import os
 from typing import Any
 
 from etils import epath
@@ -20,7 +19,7 @@ from gptjax.data.tokenizers.kinds import (
 from gptjax.system.bucket import reaching
 from gptjax.system.checksums import is_broken
 from gptjax.system.errors import Error, require
-from gptjax.system.files import PathLike, as_path, read_json
+from gptjax.system.files import PathLike, as_path, read_json, split_checkpoint
 
 _HUB_FILES = [
     *borrowed.VOCABULARY_FILES,
@@ -42,9 +41,9 @@ def borrow_tokenizer(model: PathLike, data: DataConfig) -> Tokenizer:
 
 def load_tokenizer(model: PathLike, *, reading_rules: int = READING_RULES) -> Tokenizer:
     """The tokenizer of a work directory, an export, a Hugging Face folder or Hub name, or in a file."""
-    name, path = os.fspath(model), as_path(model)
-    with reaching(name):
-        exists = path.exists()
+    with reaching(model):
+        name = split_checkpoint(model)[0]  # All of a run's checkpoints have one tokenizer.
+        exists = (path := as_path(name)).exists()
     if not exists:
         on_hub = hub.is_hub_name(name) and not name.endswith((".model", ".json"))
         require(on_hub, f"There is no tokenizer at {name}. Check the path.")

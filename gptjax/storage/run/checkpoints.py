@@ -5,7 +5,7 @@ import functools
 import json
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, TypeVar
 
@@ -57,8 +57,10 @@ class Checkpoints:
                     self._mark(step, error)
         return min(((score, step) for step, score in scores.items() if score is not None), default=(0, None))[1]
 
-    def save(self, step: int, tree: Any, notes: dict[str, Any], keep: int, keep_best: bool) -> None:
-        """Returns once the arrays are copied. Older checkpoints go only after this one is whole."""
+    def save(
+        self, step: int, tree: Any, notes: dict[str, Any], keep: int, keep_best: bool, spared: Container[int] = ()
+    ) -> None:
+        """Returns once the arrays are copied. Older checkpoints, unless `spared`, go once this one is whole."""
         import orbax.checkpoint as ocp
 
         self.wait()
@@ -72,7 +74,7 @@ class Checkpoints:
                 checkpointer.wait_until_finished()
             self._notes[step] = notes
             if hosts.is_first():
-                self._prune(step, like, keep, keep_best)
+                self._prune(step, like, keep, keep_best, spared)
 
         with contextlib.ExitStack() as scope:  # `finish` takes it over, since Orbax works on in the background.
             scope.enter_context(orbax_internals.quietly())
@@ -230,7 +232,7 @@ class Checkpoints:
         fix = "The older ones are intact. Make room or restore access there, and run the same command to resume."
         return explained(error, self.folder, f"Cannot save a checkpoint in {self.folder}", fix)
 
-    def _prune(self, newest: int, like: dict[str, Any], keep: int, keep_best: bool) -> None:
+    def _prune(self, newest: int, like: dict[str, Any], keep: int, keep_best: bool, spared: Container[int]) -> None:
         """In any doubt it removes nothing, and leaves that to the next save."""
         try:
             self._read_notes(newest)
@@ -240,7 +242,7 @@ class Checkpoints:
                     os.fsync(notes.fileno())
             kept = {self.best(mark=True) if keep_best else None, *self.steps()[-keep:]}
             for step, names in self._contents().items():
-                if step < newest and step not in kept and _DAMAGED not in names:
+                if step < newest and step not in kept and step not in spared and _DAMAGED not in names:
                     orbax_internals.remove(self._path(step))
                     self._notes.pop(step, None)
         except Exception as error:

@@ -112,14 +112,15 @@ class Workdir:
         )
         for _ in range(_LOOKS):
             with contextlib.suppress(Pruned):
-                steps = hosts.on_first(lambda: self._steps_for(checkpoint))
+                steps = hosts.on_first(lambda: self.steps_for(checkpoint))
                 return self.checkpoints.restore_newest({"params": like}, steps)[1]["params"]
         raise Outage(
             f"The trainer in {self.path} removes its checkpoints faster than they can be read. "
             "Try again, or raise train.keep_checkpoints."
         )
 
-    def _steps_for(self, checkpoint: str | int) -> list[int]:
+    def steps_for(self, checkpoint: str | int) -> list[int]:
+        """The step that a checkpoint's name stands for, after any that may stand in should it be damaged."""
         steps = self.checkpoints.steps()
         require(steps, f"{self.path} has no checkpoint yet. Let it train to its first one.")
         if checkpoint == "best":
