@@ -18,6 +18,7 @@ from flax import linen as nn
 from gptjax.config import extensions
 from gptjax.config.extensions import register
 from gptjax.model.base import Caches, Model
+from gptjax.model.gauges import gauge_logits, gauge_output
 from gptjax.model.part import Part, Place, dropout, fold_in
 from gptjax.ops.attention import KERNELS, attention_weights
 from gptjax.ops.cache import Cache, cached_attention
@@ -129,6 +130,7 @@ class Layer(Part):
         if self.is_mutable_collection(ACTIVATIONS):
             maps_BHTS = jax.lax.collapse(attention_weights(q_BTHE, k_BSKE, place.mask), 1, 3)
             self._send(ACTIVATIONS, self._dotted(None), maps_BHTS)
+        gauge_logits(self, q_BTHE, k_BSKE)
         return KERNELS[execution.attention](q_BTHE, k_BSKE, v_BSKE, place.mask, execution.attention_block)
 
     @nn.nowrap
@@ -149,7 +151,7 @@ def _configured(kind: str, layer: Layer, x: jax.Array, *others: jax.Array) -> ja
 def _block(layer: Layer, x_BTD: jax.Array) -> jax.Array:
     y_BTD = layer.shard(_configured("block", layer, x_BTD), "batch", None, None)
     layer._send(ACTIVATIONS, STREAM, (x_BTD, y_BTD))
-    return y_BTD
+    return gauge_output(layer, y_BTD)
 
 
 def _attention(layer: Layer, x_BTD: jax.Array) -> jax.Array:
@@ -179,6 +181,7 @@ def _attention(layer: Layer, x_BTD: jax.Array) -> jax.Array:
         visible_BTS = mask.reaches(distance_BTS)
     layer._keep(None, cache or Cache(k, v))
     y_BTHE = _configured("attention", layer, q, k, v, distance_BTS, visible_BTS)
+    gauge_logits(layer, q, k, unless_gauged=True)  # For an attention that does without `attend`.
     return layer.linear("out", y_BTHE.reshape(B, T, -1), D, ("heads", "embed"), c.attention_out_bias)
 
 

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from flax import linen as nn
 
 from gptjax.model.base import Model
+from gptjax.model.gauges import gauge_output
 from gptjax.model.part import Part, Place
 from gptjax.ops.cross_entropy import Head
 from gptjax.ops.linear import embed
@@ -29,4 +30,4 @@ class Toy(Model):
 
 
 def _hidden(layer: Part, x_BTD: jax.Array) -> jax.Array:
-    return jnp.tanh(layer.linear("hidden", x_BTD, layer.config.mlp_width, ("embed", "mlp")))
+    return gauge_output(layer, jnp.tanh(layer.linear("hidden", x_BTD, layer.config.mlp_width, ("embed", "mlp"))))

@@ -5,6 +5,7 @@ follows a `Mask`, and `block` tunes the kernels that work in blocks.
 """
 
 import functools
+import math
 from collections.abc import Callable
 
 import jax
@@ -26,6 +27,30 @@ def attention_weights(q_BTHE: jax.Array, k_BSKE: jax.Array, mask: Mask) -> jax.A
     q_BTKGE = q_BTHE.reshape(B, T, k_BSKE.shape[2], -1, E)
     scores = jnp.einsum("btkge,bske->bkgts", q_BTKGE, k_BSKE, preferred_element_type=jnp.float32) * E**-0.5
     return jax.nn.softmax(jnp.where(mask.between(slice(0, T), slice(0, T))[:, None, None], scores, _MASKED))
+
+
+def largest_logit(q_BTHE: jax.Array, k_BSKE: jax.Array, mask: Mask) -> jax.Array:
+    """`[B]`: the highest score that `attention_weights` gives its softmax, padding aside.
+
+    It takes a square of scores at a time, which is about as large as the queries, whatever their length.
+    """
+    B, T, _, E = q_BTHE.shape
+    side = min(T, 2 ** math.ceil(math.log2(64 * T) / 2))
+    squares = [(start, key) for first, start, end in _blocks(T, mask, side) for key in range(first, end, side)]
+    segments_BT = jnp.zeros((1, T), jnp.int32) if mask.segments_BT is None else mask.segments_BT
+
+    def largest_in(corner_2: jax.Array) -> jax.Array:
+        part = functools.partial(jax.lax.dynamic_slice_in_dim, slice_size=side, axis=1)
+        queries, keys = (functools.partial(part, start_index=at) for at in corner_2)
+        q_BTKGE = queries(q_BTHE).reshape(B, side, k_BSKE.shape[2], -1, E)
+        scores = _dot("btkge,bske->bkgts", q_BTKGE, keys(k_BSKE))
+        distance_TS = corner_2[0] - corner_2[1] + jnp.arange(side)[:, None] - jnp.arange(side)
+        own_BT1 = queries(segments_BT)[:, :, None]
+        visible_BTS = mask.reaches(distance_TS) & (own_BT1 == keys(segments_BT)[:, None]) & (own_BT1 >= 0)
+        return jnp.where(visible_BTS[:, None, None], scores, -jnp.inf).max(axis=(1, 2, 3, 4))
+
+    # The last square overlaps the one before it, rather than the end.
+    return jax.lax.map(largest_in, jnp.minimum(jnp.array(squares), T - side)).max(axis=0) * E**-0.5
 
 
 def plain_attention(

@@ -50,7 +50,7 @@ class Log(Task):
 
     def after(self, step: Step) -> None:
         step.logged = True  # From here on the line is in the copy, whatever becomes of the file.
-        if hosts.is_first() and (step.measured or self.due(step.number)):
+        if hosts.is_first() and (step.measured or step.notable or self.due(step.number)):
             figures = step.metrics | step.measured | self._speed(step.pace.since_last_asked())
             step.line = line = {"step": step.number} | _finite_or_none(figures)
             self._files.write(line)

@@ -1,6 +1,7 @@
 """The training loop. It only steps: validation, logging, saving and the rest are tasks that hang on it."""
 
 import contextlib
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -45,7 +46,7 @@ def take_steps(
         return [failures.status, *(task.reason() for task in tasks)]
 
     def finish(number: int, metrics: Figures, state: State | None = None) -> Step:
-        step = Step(number, metrics, pace, state, last=number == steps[-1])
+        step = Step(number, metrics, pace, state, last=number == steps[-1], notable=metrics.get("skipped") is True)
         with failures:
             for task in tasks:
                 task.after(step)
@@ -77,12 +78,12 @@ def take_steps(
         following, unread = trainer.put(next(batches)), None
 
         for number in steps:
-            with failures:
-                for task in tasks:
-                    task.before(number)
+            batch = following
+            for task in tasks:
+                with failures:  # Each on its own, since one may queue work that the other hosts wait for.
+                    task.before(number, state, batch)
             if not unread:
                 pace.start()
-            batch = following
             with failures:  # A step ahead, so that the hosts can agree to stop before one of them lacks its rows.
                 following = trainer.put(next(batches)) if number < steps[-1] else batch
             due = number in steps[:TIMED_STEPS] or number == steps[-1] or any(task.due(number) for task in tasks)
@@ -102,6 +103,11 @@ def _read(number: int, on_device: dict[str, jax.Array], pace: Pace) -> Figures:
     metrics = {name: value.tolist() for name, value in jax.device_get(on_device).items()}
     pace.lap()
     vital = {name: metrics[name] for name in ("loss", "learning_rate", "grad_norm")}
-    require_finite(number, vital)
+    if metrics.get("skipped") is False:  # An extension's figure of that name is never a flag.
+        del metrics["skipped"]
+    if metrics.get("skipped") is True:  # It has done the weights no harm.
+        metrics |= {name: None for name in ("loss", "grad_norm") if not math.isfinite(metrics[name])}
+    else:
+        require_finite(number, vital)
     unscored = {} if metrics.pop("any_scored") else {"loss": None}  # Every target was masked.
     return vital | metrics | unscored

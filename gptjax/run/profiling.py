@@ -21,7 +21,7 @@ class Profiling(Task):
     def due(self, number: int) -> bool:
         return number in self._traced
 
-    def before(self, number: int) -> None:
+    def before(self, number: int, *_: object) -> None:
         if number == self._traced[0]:
             self._tracing.enter_context(self._trace())
 

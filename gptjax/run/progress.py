@@ -18,7 +18,8 @@ class Progress(Task):
     def after(self, step: Step) -> None:
         pace, left = step.pace, self._steps[-1] - step.number
         parts = [f"step {step.number:,}/{self._total:,}"]
-        parts.append("no target scored" if (loss := step.metrics["loss"]) is None else f"loss {loss:.3f}")
+        without = "skipped" if step.metrics.get("skipped") is True else "no target scored"
+        parts.append(without if (loss := step.metrics["loss"]) is None else f"loss {loss:.3f}")
         if validated := "val_loss" in step.measured:
             bits = step.measured.get("val_bpb")
             parts.append(f"val {step.measured['val_loss']:.3f}" + ("" if bits is None else f" ({bits:.3f} bits/byte)"))

@@ -66,7 +66,7 @@ class Saving(Task):
             raise self._failed
         return bool(self._failed) or 0 < self._train.checkpoint_minutes * 60 <= time.monotonic() - self._saved_at
 
-    def before(self, number: int) -> None:
+    def before(self, *_: object) -> None:
         if self._checkpoints.saving:
             self._collect(block=False)
             runtime.release_memory()

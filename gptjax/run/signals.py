@@ -17,7 +17,7 @@ class Signals(Task):
     def running(self) -> contextlib.AbstractContextManager:
         return handling_signals(self._receive, self._raised.append)
 
-    def before(self, number: int) -> None:
+    def before(self, *_: object) -> None:
         if self._raised:
             raise self._raised.pop()
 
@@ -27,7 +27,7 @@ class Signals(Task):
     def conclude(self, step: Step, reason: int) -> None:
         step.signal = reason
         if step.ends:
-            self.before(step.number + 1)
+            self.before()
 
     def _receive(self, number: int, _: object) -> None:
         if number in self._received and signal.Signals(number).name in ("SIGINT", "SIGQUIT"):

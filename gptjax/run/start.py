@@ -12,6 +12,7 @@ from gptjax.data.preparation.choice import naming_tokenizer
 from gptjax.run import resume
 from gptjax.run.blueprint import Blueprint
 from gptjax.run.briefing import brief
+from gptjax.run.diagnostics import Diagnostics
 from gptjax.run.layout import Devices, Layouts
 from gptjax.run.log import Log, OnLog
 from gptjax.run.loop import take_steps
@@ -105,6 +106,7 @@ def run(
         tasks = [
             Signals(),  # First, so that signals are held back until all the others have shut down.
             *([Profiling(workdir, steps)] if profile else []),
+            Diagnostics(trainer, steps),  # Before any that may fail, so that a checkpoint has its figures.
             *measuring,  # Tasks that measure come before the log.
             Spikes(settled, corpus.fingerprint, notes),
             log,

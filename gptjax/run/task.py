@@ -4,17 +4,20 @@ import contextlib
 import dataclasses
 from typing import Any
 
+from gptjax.data import Batch
 from gptjax.run.pace import Pace
+from gptjax.training.step import State
 
 
 @dataclasses.dataclass
 class Step:
     number: int
-    metrics: dict[str, Any]  # The train step's own, each a number or a list of them. The loss may be None.
+    metrics: dict[str, Any]  # The train step's own, which a resume cannot measure again. The loss may be None.
     pace: Pace
     state: Any = None  # Only where the loop waits. Elsewhere the next step has consumed it.
     last: bool = False  # The run finishes or pauses here.
     measured: dict[str, Any] = dataclasses.field(default_factory=dict)  # By tasks. A step with any is logged.
+    notable: bool = False  # It is logged even so.
     score: float | None = None  # What its checkpoint is ranked by, lowest first.
     logged: bool = False  # The log has its line, or wants none. If not, a resume repeats the step's tasks.
     line: dict[str, Any] | None = None  # That line, on the host that wrote it.
@@ -45,8 +48,8 @@ class Task:
         """
         return 0
 
-    def before(self, number: int) -> None:
-        """Before each step is queued."""
+    def before(self, number: int, state: State, batch: Batch) -> None:
+        """Before each step is queued, with its arguments. Work queued now reads them before the step does."""
 
     def after(self, step: Step) -> None:
         """After each step, due or not. Where the loop does not wait, the devices are already at the next."""

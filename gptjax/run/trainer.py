@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
@@ -24,6 +24,7 @@ from gptjax.run.schedule import Schedule
 from gptjax.system import xla_options
 from gptjax.training.objective import OWN, Frozen
 from gptjax.training.optimizers import build_optimizer
+from gptjax.training.spikes import nothing_recent
 from gptjax.training.step import State, evaluation_sums, seed_key, train_step
 from gptjax.training.trainable import trained
 
@@ -100,15 +101,14 @@ class Trainer:
             pool.shutdown(wait=False)
 
     def lower(self) -> jax.stages.Lowered:
-        shape = (self.config.train.batch_size, self.config.sequence_length)
-        ids, weights = (jax.ShapeDtypeStruct(shape, t, sharding=self._by_row) for t in (jnp.int32, jnp.float32))
-        batch: Any = (ids, ids, weights, ids if self._segmented else None)
         pure = functools.partial(
             train_step, self.config, self.model, self.optimizer, self.passes, schedule=self.schedule
         )
-        jitted = self._jit(pure, out_shardings=(self.shardings, self._replicated), donate_argnums=0)
-        with jax.set_mesh(self.mesh):
-            return jitted.lower(self.abstract_state, Batch(*batch))
+        return self._lower(self._jit(pure, out_shardings=(self.shardings, self._replicated), donate_argnums=0))
+
+    def lower_beside(self, function: Callable[[State, Batch], Any]) -> jax.stages.Lowered:
+        """A function of the step's arguments that leaves them as they are. Every host gets its whole result."""
+        return self._lower(self._jit(function, out_shardings=self._replicated))
 
     def local_rows(self, batch_size: int) -> np.ndarray:
         """The rows of a batch that this host's devices hold."""
@@ -136,6 +136,13 @@ class Trainer:
             ]
         return np.array(jax.device_get(sums), np.float64).sum(axis=0)
 
+    def _lower(self, jitted: Any) -> jax.stages.Lowered:
+        shape = (self.config.train.batch_size, self.config.sequence_length)
+        ids, weights = (jax.ShapeDtypeStruct(shape, t, sharding=self._by_row) for t in (jnp.int32, jnp.float32))
+        batch: Any = (ids, ids, weights, ids if self._segmented else None)
+        with jax.set_mesh(self.mesh):
+            return jitted.lower(self.abstract_state, Batch(*batch))
+
     def _build(self, model: ModelConfig, remat: str) -> tuple[Model, str | None]:
         """The model as these devices should compute it, and why its attention is not their own, if it isn't."""
         train, platform = self.config.train, self.devices[0].platform
@@ -154,7 +161,8 @@ class Trainer:
         if OWN in self.specs and OWN not in params:
             declared = self.blueprint.declare_objective(jax.random.fold_in(key, 1))
             params = params | {OWN: map_declared(lambda w: w.value, declared)}
-        return State(jnp.zeros((), jnp.int32), seed, params, self.optimizer.init(trained(self.config, params)))
+        step, moments = jnp.zeros((), jnp.int32), self.optimizer.init(trained(self.config, params))
+        return State(step, seed, params, moments, recent=nothing_recent(self.config.train))
 
     def _abstract(self, specs: Params) -> Params:
         return jax.tree.map(
@@ -179,4 +187,5 @@ class Trainer:
         moments = jax.eval_shape(self.optimizer.init, trained(self.config, params))
         others = {name: self._build(stored.config, "none")[0] for name, stored in self.blueprint.frozen.items()}
         frozen = {name: Frozen(model, self._abstract(model.specs())) for name, model in others.items()}
-        return jax.tree.map_with_path(placed, State(step, seed, params, moments))._replace(frozen=frozen or None)
+        state = State(step, seed, params, moments, recent=jax.eval_shape(lambda: nothing_recent(self.config.train)))
+        return jax.tree.map_with_path(placed, state)._replace(frozen=frozen or None)
