@@ -31,7 +31,7 @@ def judge(train: TrainConfig, recent: Recent, loss: jax.Array, norm: jax.Array) 
     filled_W1 = jnp.arange(WINDOW)[:, None] < jnp.maximum(recent.count, 1)
     mean_2, deviation_2 = recent.values_W2.mean(0, where=filled_W1), recent.values_W2.std(0, where=filled_W1)
     # Values that have hardly moved must not make a spike of the least change.
-    deviation_2 = jnp.maximum(deviation_2, jnp.stack([0.01 * abs(mean_2[0]) + 1e-3, 0.1]))
+    deviation_2 = jnp.maximum(deviation_2, jnp.stack([0.01 * abs(mean_2[0]) + 1e-3, 0.15]))
 
     finite = jnp.isfinite(new_2).all()
     high = (recent.count >= FEWEST) & (new_2 > mean_2 + extensions.setting(train, "skip_spikes") * deviation_2).any()
