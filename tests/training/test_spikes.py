@@ -83,6 +83,7 @@ def learned(workdir, step):
     return [np.array(x).tobytes() for x in jax.tree.leaves((state.params, state.optimizer))]
 
 
+@pytest.mark.slow
 def test_junk_is_skipped_and_logged_and_alike_after_a_resume(train, unbroken, junk, tmp_path):
     junk |= {15: -1, 16: np.nan, 17: 0, 18: -1}
     train(tmp_path / "whole", train__skip_spikes=6)
