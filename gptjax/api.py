@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from gptjax import data
-from gptjax.config import Config, build, resolve
+from gptjax.config import Config, build, extensions, resolve
 from gptjax.system.bucket import reaching
 from gptjax.system.files import PathLike, as_path
 
@@ -131,9 +131,9 @@ def fit_scaling_law(
 
 
 def _with_source_model(config: Config) -> tuple[Config, data.Tokenizer | None]:
-    if not config.train.init_from:
+    if not (config.train.init_from or extensions.setting(config.train, "branch_from")):
         data.require_tokenizer(config, None)
         return config, None
-    from gptjax.run.source import with_source_model  # It imports JAX, which `prepare` otherwise does without.
+    from gptjax.run.trunk import with_origin  # It imports JAX, which `prepare` otherwise does without.
 
-    return with_source_model(config)
+    return with_origin(config)

@@ -6,26 +6,32 @@ from importlib import metadata
 
 import jax
 
-from gptjax.config import Config
+from gptjax.config import Config, DataConfig
 from gptjax.config.data import READING_RULES
 from gptjax.data import Corpus, Tokenizer, explain, is_sound, open_corpus, prepare, prepare_val_sets
 from gptjax.data.preparation.changes import changed_reading
 from gptjax.data.preparation.vocabulary import TRAINERS
 from gptjax.data.sources.listing import is_on_disk
 from gptjax.run.source import fingerprint
-from gptjax.storage.run.workdir import Workdir
+from gptjax.run.trunk import trunk_name
+from gptjax.storage.run.workdir import Workdir, is_workdir
 from gptjax.system import console, hosts
 from gptjax.system.errors import Error, require
 from gptjax.system.files import PathLike, as_path, is_remote
 
 
-def prepare_for_run(config: Config, workdir: Workdir, stored: Config | None, tokenizer: Tokenizer | None) -> str:
+def prepare_for_run(
+    config: Config, workdir: Workdir, stored: Config | None, tokenizer: Tokenizer | None, trunk: Workdir | None = None
+) -> str:
     """Where the prepared data is. A run on a bucket or on many hosts cannot rely on one machine's cache."""
     own = workdir.path / "data"
     same = stored is not None and replace(stored.data, val_sets=config.data.val_sets) == config.data
     if same and workdir.read_record()["data"]["in_workdir"] and is_sound(own):
         console.note(f"Using the run's own prepared data, in {own}.")
         return str(own)
+    out = str(own) if _needs_own_data(workdir) else None
+    if trunk_name(config):
+        return prepare_for_branch(config.data, trunk or workdir, out, workdir.path).path
     if stored and not tokenizer and config.data.tokenizer == stored.data.tokenizer:
         if config.data.tokenizer not in TRAINERS:  # Its file may have changed or gone.
             tokenizer = workdir.read_tokenizer()
@@ -33,9 +39,27 @@ def prepare_for_run(config: Config, workdir: Workdir, stored: Config | None, tok
             trained_with = workdir.read_record()["starts"][0]["versions"]["sentencepiece"]
             if trained_with != metadata.version("sentencepiece"):  # Another version may train other pieces.
                 tokenizer = workdir.read_tokenizer()
-    out = str(own) if _needs_own_data(workdir) else None
     corpus = prepare(config.data, out=out, tokenizer=tokenizer, lenient=same, workdir=workdir.path)
     return corpus.path if stored else explain(corpus, config.data).path
+
+
+def prepare_for_branch(data: DataConfig, trunk: Workdir, out: PathLike | None, workdir: PathLike) -> Corpus:
+    """With the trunk's tokenizer. Data that the trunk has prepared is not prepared again while it lasts."""
+    record, tokenizer = trunk.read_record(), trunk.read_tokenizer()
+    same = replace(trunk.read_config().data, val_sets=data.val_sets) == data
+    theirs = trunk.path / "data" if record["data"]["in_workdir"] else as_path(record["data"]["path"])
+    if same and (is_remote(theirs) or is_workdir(theirs.parent)) and is_sound(theirs):
+        corpus = open_corpus(theirs, data, remade=True)
+        if corpus.fingerprint == record["data"]["fingerprint"]:
+            console.note(f"Using the trunk's prepared data, in {theirs}.")
+            return corpus
+    if same and not out and record.get("branch", {}).get("first_data", True) and data.tokenizer in TRAINERS:
+        # The cache knows such data by how its tokenizer was trained.
+        corpus = prepare(data, lenient=True, workdir=workdir)
+        if corpus.tokenizer.fingerprint == tokenizer.fingerprint:
+            return corpus
+    corpus = prepare(data, out=out, tokenizer=tokenizer, lenient=same, workdir=workdir)
+    return corpus if same else explain(corpus, data)
 
 
 def val_sets_for_run(config: Config, corpus: Corpus, workdir: Workdir) -> dict[str, str]:

@@ -16,6 +16,7 @@ from gptjax.config import Config, extensions
 from gptjax.data import Corpus
 from gptjax.data.corpus import digest
 from gptjax.data.preparation.choice import tokenizer_to_store
+from gptjax.run.branch import Fork
 from gptjax.run.saving import kept_so_far
 from gptjax.run.source import fingerprint
 from gptjax.run.trainer import Trainer
@@ -27,11 +28,17 @@ _NAMED = ("tokenizer", "vocab_size")
 
 
 def record_start(
-    trainer: Trainer, corpus: Corpus, workdir: Workdir, step: int, frozen: dict[str, str], asked: Config
+    trainer: Trainer,
+    corpus: Corpus,
+    workdir: Workdir,
+    step: int,
+    frozen: dict[str, str],
+    asked: Config,
+    fork: Fork | None = None,
 ) -> None:
     """`asked` is the config before it was made to name the tokenizer in use."""
     resumed = workdir.holds_run()
-    earlier = workdir.read_record() if resumed else {}
+    earlier = (workdir.read_record() if resumed else {}) | (fork.record(trainer.config, corpus) if fork else {})
     packages = ("jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "numpy", "sentencepiece")
     start: dict[str, Any] = {
         "time": datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds"),
@@ -69,7 +76,9 @@ def record_start(
         record["init_from"] = {"name": name, "fingerprint": fingerprint(name)}
     elif name and "init_from" in earlier:
         record["init_from"] = earlier["init_from"]
-    tokenizer = None if resumed else corpus.tokenizer if name else tokenizer_to_store(data, corpus)
+    if "branch" in earlier:
+        record["branch"] = earlier["branch"]
+    tokenizer = None if resumed else corpus.tokenizer if name or fork else tokenizer_to_store(data, corpus)
     workdir.write(trainer.config, tokenizer, record)
 
 

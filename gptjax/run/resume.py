@@ -6,7 +6,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from gptjax.config import Config, flatten, resolve
+from gptjax.config import Config, extensions, flatten, resolve
 from gptjax.config.earlier import EARLIER, as_earlier
 from gptjax.data import Corpus
 from gptjax.data.corpus import digest
@@ -47,6 +47,8 @@ def require_same_settings(config: Config, stored: Config, workdir: Workdir) -> N
         config = replace(config, train=replace(config.train, steps=stored.train.steps))
     new, old = flatten(resolve(config)), flatten(stored)
     keys = [key for key in new if shapes_learning(key)]
+    if all(extensions.setting(each.train, "branch_from") for each in (config, stored)):
+        keys.remove("train.branch_from")  # As below.
     if config.train.init_from and stored.train.init_from:
         keys.remove("train.init_from")  # It goes by its fingerprint, so it may have moved.
     elif {config.data.tokenizer, stored.data.tokenizer} <= {*TRAINERS, "byte"}:
@@ -100,7 +102,10 @@ def _differences(keys: list[str], old: dict[str, Any], new: dict[str, Any]) -> l
 
 def _another_run(workdir: Workdir, differences: list[str]) -> Error:
     more = f"; and {len(differences) - 6} more" if len(differences) > 6 else ""
-    weights = f" To start from its weights, add --config.train.init_from={workdir.path} as well."
+    weights = (
+        f" To start from its weights, add --config.train.init_from={workdir.path} as well; to go on from one of its "
+        f"steps, --config.train.branch_from={workdir.path}@STEP."
+    )
     return Error(
         f"{workdir.path} holds another run: {'; '.join(differences[:6])}{more}. To start afresh, give a new "
         f"--workdir.{weights if workdir.checkpoints.steps() else ''}"

@@ -1,11 +1,15 @@
 """The learning rate of a run whose `train.steps` was raised: it warms up from where it was to the new schedule."""
 
+import contextlib
+import json
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from gptjax.config import Config, OptimizerConfig
 from gptjax.config.schema import fitted_warmup
@@ -53,3 +57,18 @@ def raises_of(config: Config, workdir: Workdir, step: int, data_is_short: bool) 
     before, after = Schedule(config.optimizer, old), Schedule(config.optimizer, new)
     differs = raises or data_is_short or any(before(at) != after(at) for at in (1, step))
     return [*raises, {"step": step, "from": old, "to": new}] if differs else raises
+
+
+def first_difference(ours: Schedule, theirs: Schedule, run: Workdir, last: int) -> int | None:
+    """The first step up to `last` at which `run`, whose schedule is `theirs`, had another rate than `ours` gives."""
+    # Compiled, they are rounded as in the train step.
+    wanted, had = map(np.asarray, jax.jit(lambda steps: (ours(steps), theirs(steps)))(jnp.arange(1, last + 1)))
+    found = [*(np.flatnonzero(wanted != had)[:1] + 1).tolist()]
+    found.append(run.read_record().get("branch", {}).get("schedule_differs_at"))
+    # The first release kept no record of a raise, but its log shows one.
+    for text in run.metrics_path.read_bytes().splitlines() if run.metrics_path.exists() else ():
+        with contextlib.suppress(ValueError, LookupError, TypeError):
+            line = json.loads(text)
+            if not math.isclose(line["learning_rate"], wanted[line["step"] - 1], rel_tol=1e-4, abs_tol=1e-12):
+                found.append(line["step"])
+    return min((step for step in found if step and step <= last), default=None)

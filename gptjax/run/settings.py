@@ -13,8 +13,8 @@ if TYPE_CHECKING:
     from gptjax.storage.stored import StoredModel
 
 # A trained model can run with other values of these, and of its extensions' keys, as long as its weights still fit.
-_ADAPTABLE = ("dropout", "context_length", "sliding_window", "window_pattern", "rope_theta", "norm_eps", "logit_cap")
-_ADAPTABLE_PARTS = ("block", "attention", "mlp")
+ADAPTABLE = ("dropout", "context_length", "sliding_window", "window_pattern", "rope_theta", "norm_eps", "logit_cap")
+ADAPTABLE_PARTS = ("block", "attention", "mlp")
 
 
 def inherit(config: Config, stored: Config | None, source: "StoredModel | None") -> Config:
@@ -46,7 +46,7 @@ def _adapted(source: ModelConfig, config: Config) -> ModelConfig:
     flags = {key: value for key, value in _differences(asked, source).items() if f"model.{key}" in config.overridden}
     for key, value in flags.items():
         require(
-            key in (*_ADAPTABLE, *_ADAPTABLE_PARTS, *extensions.own_keys("model")),
+            key in (*ADAPTABLE, *ADAPTABLE_PARTS, *extensions.own_keys("model")),
             f"model.{key}={value} cannot apply to the trained model in train.init_from, which has "
             f"model.{key}={theirs.get(key)}. Leave one of the two out.",
         )

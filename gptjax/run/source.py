@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 import jax
 
-from gptjax.config import Config
+from gptjax.config import Config, extensions
 from gptjax.data import Tokenizer, open_corpus
 from gptjax.data.corpus import digest
 from gptjax.data.preparation.choice import prepared_source
@@ -84,9 +84,9 @@ def with_source_model(config: Config) -> tuple[Config, Tokenizer | None]:
 
 def require_one_source(config: Config, workdir: PathLike) -> None:
     """Refuses a sweep's run if those beside its work directory began from another model of the same name."""
-    if not (name := config.train.init_from):
+    if not (name := config.train.init_from) or extensions.setting(config.train, "branch_from"):
         return
-    for run in _runs_in(as_path(workdir).parent):
+    for run in runs_in(as_path(workdir).parent):
         recorded = run.read_record().get("init_from")
         if recorded and recorded["name"] == name and recorded["fingerprint"]:
             require(
@@ -99,12 +99,12 @@ def require_one_source(config: Config, workdir: PathLike) -> None:
 
 def as_begun(config: Config, sweep: PathLike) -> Config:
     """A sweep that began without fingerprints passed over flags for the model's shape, and knows its runs so."""
-    runs = _runs_in(sweep) if config.train.init_from and config.overridden else ()
+    runs = runs_in(sweep) if config.train.init_from and config.overridden else ()
     early = any("init_from" not in run.read_record() and run.read_config().train.init_from for run in runs)
     return replace(config, overridden=()) if early else config
 
 
-def _runs_in(folder: PathLike) -> Iterator[Workdir]:
+def runs_in(folder: PathLike) -> Iterator[Workdir]:
     root = as_path(folder)
     return map(Workdir, filter(is_workdir, sorted(root.iterdir()) if root.is_dir() else ()))
 

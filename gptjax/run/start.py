@@ -11,6 +11,7 @@ from gptjax.data import Corpus, TrainLoader, open_corpus
 from gptjax.data.preparation.choice import naming_tokenizer
 from gptjax.run import resume
 from gptjax.run.blueprint import Blueprint
+from gptjax.run.branch import open_origin
 from gptjax.run.briefing import brief
 from gptjax.run.diagnostics import Diagnostics
 from gptjax.run.layout import Devices, Layouts
@@ -26,7 +27,7 @@ from gptjax.run.saving import Saving
 from gptjax.run.schedule import Schedule, raises_of
 from gptjax.run.settings import inherit, settle
 from gptjax.run.signals import Signals
-from gptjax.run.source import open_source, source_params
+from gptjax.run.source import source_params
 from gptjax.run.task import Task
 from gptjax.run.tracking import require_wandb
 from gptjax.run.trainer import Trainer
@@ -55,22 +56,24 @@ def run(
         console.warn(warning)
     hosts.require_shared(workdir.path)
     stored = workdir.read_config() if hosts.on_first(workdir.holds_run) else None
-    config, source = open_source(resume.as_stored(config, stored, workdir) if stored else config, workdir, stored)
-    asked = inherit(config, stored, source)
+    config, source, fork = open_origin(config, workdir, stored)
+    trunk = fork.trunk if fork else None
+    asked = inherit(config, trunk.read_config() if trunk else stored, source)
     if stored:
         resume.require_same_settings(asked, stored, workdir)
     draft, tokenizer = settle(asked), source.tokenizer if source else None
     require_layout(draft, draft.model.vocabulary)
 
-    where = prepared or hosts.on_first(lambda: prepare_for_run(draft, workdir, stored, tokenizer))
+    where = prepared or hosts.on_first(lambda: prepare_for_run(draft, workdir, stored, tokenizer, trunk))
     corpus = open_corpus(where, draft.data, remade=True)
+    tokenizer = trunk.read_tokenizer() if trunk else tokenizer
     if tokenizer:  # The data's is its equal, but may lack the model's chat template.
         corpus = replace(corpus, tokenizer=tokenizer)
     if stored:
         resume.require_same_data(draft, corpus, workdir)
         if not prepared:
             hosts.on_first(lambda: tell_of_changes(draft, corpus, workdir.path))
-    settled = settle(asked if stored else naming_tokenizer(asked, corpus), corpus.vocab_size)
+    settled = settle(asked if stored or fork else naming_tokenizer(asked, corpus), corpus.vocab_size)
     trainer = Trainer(settled, segmented=corpus.document_masks, whole=corpus.packing == "whole")
     train = settled.train
     trainer.layouts.require_room()
@@ -79,28 +82,37 @@ def run(
     validation = Validation(trainer, corpus, workdir if stored else None)
     sets = ValidationSets(trainer, corpus, val_sets_for_run(settled, corpus, workdir))
     measuring = [validation, sets, *more(trainer, corpus, workdir)]
+    if fork:
+        fork.require_arrays(trainer)
+        trainer.follow(fork.schedule)
     if not stored:  # A stored run may have no steps left.
         trainer.compile_ahead()
 
     with _taken_over(workdir, asked, settled, corpus) as (saved, check_claim):
-        start, state = 0, None
+        start, state, notes = 0, None, {}
         if saved:
             start, state = workdir.checkpoints.restore_newest(trainer.abstract_state.stored, saved, set_aside=True)
-        notes = workdir.checkpoints.notes(start) if start else {}
+            notes, fork = workdir.checkpoints.notes(start), None
+        elif fork:
+            start, state, notes = fork.step, fork.state(trainer), fork.notes()
         taken, copy = notes.get("unlogged"), notes.get("log")
         steps = range(start + (not taken), min(train.stop_after or train.steps, train.steps) + 1)
         if not steps:
             if copy is not None and hosts.is_first():
                 rewind(workdir, start, copy)
             return _nothing_left(settled, workdir, start)
-        if start:
+        if saved:
             _follow_raises(trainer, config, corpus, workdir, start)
-        brief(trainer, loader, validation, workdir, asked, stored, start)
+        brief(trainer, loader, validation, workdir, asked, *((None, 0) if fork else (stored, start)))
+        if fork:
+            fork.announce(settled, corpus)
         state = trainer.with_frozen(state) if state else trainer.initial_state(source_params(source, trainer))
         frozen = resume.frozen_fingerprints(state)
-        if start:
+        if saved:
             hosts.on_first(lambda: resume.require_same_frozen(frozen, workdir))
-        hosts.on_first(lambda: record_start(trainer, corpus, workdir, start, frozen, asked))
+        hosts.on_first(lambda: record_start(trainer, corpus, workdir, start, frozen, asked, fork))
+        if fork:
+            fork.copy_to(workdir, state)
 
         log = Log(trainer, workdir, steps, check_claim, on_log, copy)
         tasks = [

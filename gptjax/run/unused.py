@@ -17,7 +17,7 @@ from gptjax.data.preparation.vocabulary import TRAINERS
 from gptjax.model import build_model
 from gptjax.model.gpt import ACTIVATIONS, STREAM
 from gptjax.run.blueprint import Blueprint
-from gptjax.run.source import with_source_model
+from gptjax.run.trunk import trunk_name, with_origin
 from gptjax.system import console
 from gptjax.system.errors import Error
 from gptjax.training.optimizers import build_optimizer
@@ -58,8 +58,9 @@ def require_swept_keys_used(runs: Sequence[tuple[Mapping[str, Any], Config]]) ->
 
 
 def _with_source(config: Config) -> Config:
-    with console.muted():
-        return with_source_model(config)[0]
+    with console.muted(), contextlib.suppress(*[Error] * bool(trunk_name(config))):  # A sweep outlasts its trunk.
+        return with_origin(config)[0]
+    return config
 
 
 def unused(config: Config, vocab_size: int, keys: Iterable[str]) -> dict[str, str]:

@@ -17,8 +17,8 @@ from gptjax.system.errors import require
 from gptjax.system.files import as_path, split_checkpoint
 
 _FIELD_KEYS = ("text_field", "prompt_field", "prompt_template")
-_TOKENIZER_KEYS = ("tokenizer", "vocab_size", "sample_chars", "end_token")
-_RECORDED_KEYS = (*READING_KEYS, *_TOKENIZER_KEYS, "val_source", "val_fraction", "reading_rules")
+TOKENIZER_KEYS = ("tokenizer", "vocab_size", "sample_chars", "end_token")
+_RECORDED_KEYS = (*READING_KEYS, *TOKENIZER_KEYS, "val_source", "val_fraction", "reading_rules")
 # Data that does not record these is older than they are.
 _LATER_KEYS = ("prompt_template", "separator", "token_dtype", "csv_header", "end_token")
 _BEFORE = {key: getattr(DataConfig, key) for key in _LATER_KEYS}
@@ -108,7 +108,7 @@ def on_prepared(data: DataConfig, corpus: Corpus, reading: bool, tokenizing: boo
         known["prompt_field"] = None
     if all(member["split"] != "source" for member in members):
         known["val_source"] = None
-    keys = ["val_source", *(*READING_KEYS, "val_fraction") * reading, *_TOKENIZER_KEYS * tokenizing]
+    keys = ["val_source", *(*READING_KEYS, "val_fraction") * reading, *TOKENIZER_KEYS * tokenizing]
     for key in keys:
         values = [source[key] for source in (_BEFORE | manifest.get("settings", {}), known) if key in source]
         if getattr(data, key) in values or (key == "tokenizer" and _names(data, corpus)):

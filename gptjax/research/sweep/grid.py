@@ -21,12 +21,13 @@ from gptjax.research.likeness import caveats
 from gptjax.research.results import ENTRY, Run, label, read_entry, read_run
 from gptjax.research.sweep import workers
 from gptjax.research.sweep.slots import Slot, find_slots
-from gptjax.run.preparing import tell_of_changes
+from gptjax.run.branch import require_step
+from gptjax.run.preparing import prepare_for_branch, tell_of_changes
 from gptjax.run.resume import shapes_learning
-from gptjax.run.source import with_source_model
 from gptjax.run.tracking import require_wandb
+from gptjax.run.trunk import origin_of, trunk_name, with_origin
 from gptjax.run.unused import require_swept_keys_used
-from gptjax.storage.run.workdir import FORMAT_VERSION, is_workdir
+from gptjax.storage.run.workdir import FORMAT_VERSION, Workdir, is_workdir
 from gptjax.system import console
 from gptjax.system.bucket import reaching
 from gptjax.system.errors import Error, Outage, require
@@ -197,17 +198,18 @@ def _plan(
     defaults, usual, corpora = flatten(Config()), flatten(base), {}
     for index, (overrides, config) in variants:
         with workers.blaming(_name(index, overrides)):
-            config, tokenizer = with_source_model(config)
+            config, tokenizer = with_origin(config, root)
+            trunk = origin_of(config, root) if trunk_name(config) else None
             resolved = resolve(config)
             require_wandb(config)
-            if (needs := (resolved.data, config.train.init_from)) not in corpora:
-                corpora[needs] = _corpus(resolved, tokenizer, root)
+            if (needs := (resolved.data, config.train.init_from, tokenizer and tokenizer.fingerprint)) not in corpora:
+                corpora[needs] = _corpus(resolved, tokenizer, root, trunk)
                 tell_of_changes(resolved, corpora[needs], root)
                 home = corpora[needs].path if corpora[needs].path.startswith(f"{root}/") else None
                 prepare_val_sets(resolved.data, corpora[needs], home, root)
             corpus = corpora[needs]
             TrainLoader(corpus, context_length=resolved.sequence_length, batch_size=1, seed=0)  # Is there enough?
-        config = naming_tokenizer(config, corpus)
+        config = config if trunk else naming_tokenizer(config, corpus)
         if not config.train.init_from:
             config = dataclasses.replace(config, model=dataclasses.replace(config.model, vocab_size=corpus.vocab_size))
 
@@ -220,6 +222,9 @@ def _plan(
         code = digest(sorted(identity.items()), corpus.fingerprint)[:_HASH_DIGITS]
         slug = re.sub(r"[^A-Za-z0-9.=+-]+", "_", label(overrides, short=True))[:100].strip("._-") or "base"
         path = folders.setdefault(code, root / f"{slug}-{code}")
+        if trunk and not Workdir(path).checkpoints.steps():
+            with workers.blaming(_name(index, overrides)):
+                require_step(config)
         yield _Planned(index, overrides, config, corpus, path, {k for k in lacks if flatten(config)[k] == EARLIER[k]})
 
 
@@ -236,15 +241,18 @@ def _settings_in(path: epath.Path) -> dict[str, Any] | None:
         return None
 
 
-def _corpus(config: Config, tokenizer: Any, root: epath.Path) -> Corpus:
+def _corpus(config: Config, tokenizer: Any, root: epath.Path, trunk: Workdir | None) -> Corpus:
     """In the cache; or, since a sweep on a bucket moves between machines, on that bucket."""
-    if not is_remote(root) or (is_remote(config.data.source) and is_prepared(config.data.source)):
-        return explain(prepare(config.data, tokenizer=tokenizer, workdir=root), config.data)
-    first, later = first_and_later(config.data)
-    spelled = ", ".join(f"{key}={value!r}" for key, value in (first | later).items())
-    folder = root / "data" / digest(f"DataConfig({spelled})", config.train.init_from)[:_HASH_DIGITS]
-    if is_sound(folder):
-        return open_corpus(folder, config.data)
+    folder = None
+    if is_remote(root) and not (is_remote(config.data.source) and is_prepared(config.data.source)):
+        first, later = first_and_later(config.data)
+        spelled = ", ".join(f"{key}={value!r}" for key, value in (first | later).items())
+        lender = tokenizer.fingerprint if trunk else config.train.init_from
+        folder = root / "data" / digest(f"DataConfig({spelled})", lender)[:_HASH_DIGITS]
+        if is_sound(folder):
+            return open_corpus(folder, config.data)
+    if trunk:
+        return prepare_for_branch(config.data, trunk, folder, root)
     return explain(prepare(config.data, out=folder, tokenizer=tokenizer, workdir=root), config.data)
 
 

@@ -19,9 +19,11 @@ from typing import Any, Self
 from gptjax.config import Config, build, extensions, resolve
 from gptjax.inference.measuring import measuring
 from gptjax.research.sweep.slots import IN_WORKER, Slot
+from gptjax.run.branch import open_origin
 from gptjax.run.outcome import Diverged, Interrupted, handling_signals
 from gptjax.run.source import require_one_source
 from gptjax.run.start import require_layout, run
+from gptjax.run.trunk import trunk_name
 from gptjax.storage.run.claim import Taken
 from gptjax.storage.run.workdir import Workdir
 from gptjax.system import console, hosts, runtime
@@ -61,6 +63,9 @@ class Local:
             with blaming(job.name):
                 require_one_source(config, job.workdir)
                 require_layout(config, config.model.vocabulary)
+                if trunk_name(config) and not (workdir := Workdir(job.workdir)).checkpoints.steps():
+                    with console.muted():
+                        open_origin(build(Config, job.config), workdir, None)
                 if config.train.eval_tasks not in known:  # Looking them up takes many seconds.
                     known.add(config.train.eval_tasks)
                     measuring(config)

@@ -135,6 +135,10 @@ class Checkpoints:
             fix = "Check the disk, and run the same command to resume from the one before."
             raise Error(f"The checkpoint {path} does not read back ({error}). {fix}") from None
 
+    def describe(self, step: int, like: Any) -> None:
+        """Raises unless the checkpoint has the arrays that `like` describes. It reads none of them."""
+        reading_checkpoint(self._path(step), lambda: arrays.describe(self._path(step), _by_name(like)))
+
     def restore(self, step: int, like: Tree) -> Tree:
         """The arrays that `like` describes by shape, type and sharding. It may name only a part of them."""
         path = self._path(step)
