@@ -3,7 +3,9 @@
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
-from gptjax.config import Config
+import jax
+
+from gptjax.config import Config, extensions
 from gptjax.config.schema import fitted_warmup
 from gptjax.data import Corpus
 from gptjax.run.resume import as_stored
@@ -16,6 +18,7 @@ from gptjax.system import console, hosts
 from gptjax.system.bucket import reaching
 from gptjax.system.errors import Error, require
 from gptjax.system.files import as_path
+from gptjax.training.spikes import nothing_recent
 from gptjax.training.step import State
 
 if TYPE_CHECKING:
@@ -38,7 +41,7 @@ class Fork:
         """An extension's keys can change its state in ways that only the arrays show."""
         self.trunk.steps_for(self.step)  # It may have been pruned while the data was prepared.
         try:
-            self.trunk.checkpoints.describe(self.step, trainer.abstract_state.stored)
+            self.trunk.checkpoints.describe(self.step, self._like(trainer))
         except Error as error:
             if type(error) is not Error or not self.changed:
                 raise
@@ -49,7 +52,16 @@ class Fork:
         return self.trunk.checkpoints.notes(self.step) | {"score": None, "unlogged": None, "log": None}
 
     def state(self, trainer: Trainer) -> State:
-        return self.trunk.checkpoints.restore_newest(trainer.abstract_state.stored, [self.step])[1]
+        state = self.trunk.checkpoints.restore_newest(self._like(trainer), [self.step])[1]
+        if trainer.shardings.recent and not state.recent:
+            fresh = jax.jit(lambda: nothing_recent(trainer.config.train), out_shardings=trainer.shardings.recent)
+            return state._replace(recent=fresh())
+        return state
+
+    def _like(self, trainer: Trainer) -> State:
+        """Only a trunk with `train.skip_spikes` has stored its recent losses."""
+        like = trainer.abstract_state.stored
+        return like if extensions.setting(self.trunk.read_config().train, "skip_spikes") else like._replace(recent=None)
 
     def record(self, config: Config, corpus: Corpus) -> dict[str, Any]:
         """For run.json."""

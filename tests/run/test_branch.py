@@ -123,6 +123,17 @@ def test_a_branch_keeps_data_that_was_cut_to_the_trunk_and_the_trunks_raises(tra
     assert f"data.max_tokens={6 * 8 * 16 + 17}" in said and "schedule differs" not in said
 
 
+def test_a_branch_may_switch_the_skipping_of_spikes_on_and_off(train, trunk, short, tmp_path):
+    on, command = tmp_path / "on", SHORT | {"train__keep_every": 2}
+    train(on, train__branch_from=f"{trunk}@4", train__skip_spikes=100.0, **command)
+    train(tmp_path / "still", train__branch_from=f"{on}@6", train__skip_spikes=100.0, **command)
+    train(tmp_path / "off", train__branch_from=f"{on}@6", **command)
+    assert_same_end(tmp_path / "still", on, 2)
+    assert [line["loss"] for line in metrics(tmp_path / "off")] == pytest.approx(
+        [x["loss"] for x in metrics(short)[6:]]
+    )
+
+
 def test_a_trunk_that_began_from_a_model_is_branched_without_that_model(train, trunk, tmp_path):
     gptjax.load(trunk).export(model := tmp_path / "model")
     command = WSD | {"train__init_from": model, "train__keep_every": 16}
