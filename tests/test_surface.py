@@ -24,7 +24,7 @@ import gptjax
 from gptjax import main
 from gptjax.config import Config, flatten
 from gptjax.config.loading import ConfigFile, shipped_configs
-from gptjax.data import Corpus, Tokenizer
+from gptjax.data import Corpus, Tokenizer, load_tokenizer
 from gptjax.inference.evaluation import Evaluation
 from gptjax.model import Layer
 from gptjax.ops.cross_entropy import Head
@@ -79,6 +79,8 @@ def surface():
         value = getattr(gptjax, name)
         yield f"name gptjax.{name}"
         yield from of_class(value) if inspect.isclass(value) else of_function(f"gptjax.{name}", value)
+    yield from of_function("Trainer", gptjax.Trainer)
+    yield from of_function("load_tokenizer", load_tokenizer)
     for kind in RESULTS:
         yield from of_class(kind)
     yield from of_class(Layer, "Layer")  # Extensions are handed these two, and import neither.

@@ -45,6 +45,8 @@ class Corpus:
     """Each of its files of tokens or of lengths."""
     short_by: int = 0
     """The training tokens that were given up, so as to end with a whole example."""
+    validates_apart: bool = dataclasses.field(default=False, repr=False)
+    """Whether all its validation text comes from files of their own, so that `data.val_fraction` has no say."""
 
     @property
     def complete(self) -> bool:
@@ -149,6 +151,7 @@ def _open(folder: epath.Path, data: DataConfig, tokenizer: Tokenizer | None, rem
         validations=validations,
         shards=tuple(dict.fromkeys(shard for files in splits for split in files for shard in split)),
         short_by=sum(about.get("lengths", {}).get("train", {}).get("short_by", 0) for about in members),
+        validates_apart=all(about["split"] == "source" for about in members),
     )
 
 

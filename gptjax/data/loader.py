@@ -71,6 +71,7 @@ def _require_streams(corpus: Corpus, context_length: int) -> None:
     val = needed if any(isinstance(split, Examples) for split in corpus.validations) else corpus.val_tokens
     fraction = math.ceil(1000 * (needed + 1) / (corpus.train_tokens + val)) / 1000
     more_val = f"raise data.val_fraction to {fraction:g} or more" if fraction < 0.5 else "use more text"
+    more_val = "give it more text" if corpus.validates_apart else more_val
     for name, tokens, fix in (("training", train, "use more text"), ("validation", val, more_val)):
         shorter = f"Set model.context_length to at most {tokens - 1}, or {fix}" if tokens > 1 else fix.capitalize()
         require(tokens >= needed, f"The {name} split has {tokens:,} tokens; a window needs {needed:,}. {shorter}.")
@@ -244,11 +245,16 @@ class ValidationSet:
         """Batches of one shape, or the given rows of each. Rows of weight 0 fill up each split's last."""
         return (batch for part in self._parts for batch in part.batches(batch_size, rows))
 
+    @property
+    def remedy(self) -> str:
+        """For too little text."""
+        return "More validation text helps." if self.corpus.validates_apart else "A higher data.val_fraction helps."
+
     def doubts(self) -> list[str]:
         """A sentence for each source of a mixture that has little validation text."""
         return [
             f"Source {index} of the mixture has {weight:.0%} of the weight, but {part.tokens:,} tokens to validate on"
-            f"{'' if part.tokens else ', so the loss leaves it out'}. A higher data.val_fraction helps."
+            f"{'' if part.tokens else ', so the loss leaves it out'}. {self.remedy}"
             for index, (weight, part) in enumerate(zip(self.corpus.weights, self._by_source, strict=True))
             if self.mixed and part.tokens < (_FEW_TOKENS if part.whole else 1)
         ]

@@ -182,7 +182,7 @@ class Report:
             require(
                 any(packing.examples for packing in self._val),
                 f"The validation split holds no whole example that fits the window of {self._window:,} tokens. "
-                f"{fix or 'Raise data.val_fraction, or give data.val_source more examples.'}",
+                f"{fix or 'Raise data.val_fraction, or give its own files more examples.'}",
             )
 
     def _of(self, index: int) -> str:

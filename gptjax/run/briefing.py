@@ -73,8 +73,7 @@ def brief(
             f"so it takes {config.optimizer.warmup_steps:,}."
         )
     if final.whole and final.tokens < FEW_VALIDATION_TOKENS:
-        remedy = "Give data.val_source more text" if config.data.val_source else "A higher data.val_fraction helps"
-        note(f"So little validation text may be untypical, which makes its loss a rough guide. {remedy}.")
+        note(f"So little validation text may be untypical, which makes its loss a rough guide. {final.remedy}")
     if epochs >= MANY_EPOCHS:
         warn(
             f"this run repeats its data {epochs:,.1f} times, and may memorise it. "

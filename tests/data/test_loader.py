@@ -149,6 +149,9 @@ def test_a_split_shorter_than_a_window_names_sizes_that_work(tmp_path):
         TrainLoader(prepared(path), context_length=64, batch_size=1, seed=0)
     for corpus, length in [(prepared(path), 29), (prepared(path, val_fraction=0.022), 64)]:
         assert TrainLoader(corpus, context_length=length, batch_size=1, seed=0).batch(1).weights_BT.sum() == length
+    apart = prepared(path, val_source=str(save(tmp_path / "b.txt", "y" * 20)))
+    with pytest.raises(Error, match=r"validation split has 21 tokens.*at most 20, or give it more text"):
+        TrainLoader(apart, context_length=64, batch_size=1, seed=0)
     with pytest.raises(Error, match=r"training split has 2,970 tokens.*at most 2969"):
         TrainLoader(prepared(path), context_length=4096, batch_size=1, seed=0)
 

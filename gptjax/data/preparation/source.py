@@ -205,8 +205,9 @@ def announce(corpus: Corpus) -> Corpus:
 
 
 def _report(corpus: Corpus, data: DataConfig) -> Corpus:
+    what = f"{corpus.documents:,} document{'s' * (corpus.documents != 1)}" if corpus.documents else "one stream"
     note(
-        f"Prepared {corpus.documents:,} document{'s' * (corpus.documents != 1)} ({corpus.bytes:,} bytes) in "
+        f"Prepared {what} ({corpus.bytes:,} bytes) in "
         f"{corpus.path}:\n  {corpus.train_tokens:,} training and {corpus.val_tokens:,} validation tokens, "
         f"{corpus.summary()['bytes_per_token']:.2f} bytes per token, vocabulary of {corpus.vocab_size:,}."
     )

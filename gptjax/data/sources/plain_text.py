@@ -44,6 +44,7 @@ def notes(file: File, start: str, data: DataConfig) -> list[str]:
             f"{file.path} spells {marker[0]}, which is read as ordinary text. If it ends a document, add: "
             + flags(separator=marker[0])
         ]
-    if not (file.stray or data.format or re.search(r"\n\s", start.rstrip())) and start.count("\n") >= _FEWEST_LINES:
+    listed = len(set(start.split("\n"))) > _FEWEST_LINES and not re.search(r"\n\s", start.rstrip())
+    if listed and not (file.stray or data.format):
         return [f"{file.path} is read as one document. If each line is one, add: {flags(format='lines')}"]
     return []
