@@ -1,5 +1,6 @@
 """Reads a source that is not prepared as documents of token ids, for evaluation."""
 
+import collections
 import itertools
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
@@ -14,6 +15,7 @@ from gptjax.data.sources import token_files
 from gptjax.data.sources.listing import find_files
 from gptjax.data.sources.readers import Reader
 from gptjax.data.sources.splits import divide
+from gptjax.data.sources.tfds import tfds_validation
 from gptjax.system.errors import require
 
 
@@ -22,29 +24,53 @@ class Encoded(NamedTuple):
     prompt: Sequence[int] = ()
 
 
-def encoded_documents(tokenizer: Tokenizer, data: DataConfig, notes: list[str]) -> Iterator[Encoded]:
-    """Without start and end tokens. Finish each before asking for the next. It adds what it learns to `notes`."""
-    found = find_files(data.source, data)
-    splits = divide(found, data)
-    files = splits.validation or splits.left_out.get("the test split") or found
-    token_files.require_made_by(found, tokenizer, data)
-    if files is not found:
-        more = f" and {len(files) - 1:,} more" * (len(files) > 1)
-        notes.append(f"{data.source} has splits, so only {files[0].path}{more} is scored. To score others, name them.")
-    unused.refuse(data, unused.on_reading(data, files), lenient=False)
-    before = len(notes)
-    for file in files:
-        reader = Reader(file, data)
-        if file.format == "tokens":
-            yield from _between_ends((ids for ids in reader if isinstance(ids, np.ndarray)), tokenizer, file.path)
-            continue
-        for pieces, prompt in documents(reader):
-            if len(notes) == before:  # One file's are enough.
-                notes += reader.notes
-            if prompt:
-                yield Encoded(tokenizer.encode_batch(["".join(pieces)], [prompt]), tokenizer.encode(prompt))
-            else:
-                yield Encoded(tokenizer.encode_pieces(pieces))
+class Documents:
+    """Without start and end tokens. Finish each before asking for the next."""
+
+    def __init__(self, tokenizer: Tokenizer, data: DataConfig, window: int) -> None:
+        self._tokenizer, self._data, self._window = tokenizer, data, window
+        self._skipped: collections.Counter[str] = collections.Counter()
+        self._pairs: list[int] = []  # Their lengths.
+        self._first: Reader | None = None
+        self._notes = ["Of prompts and answers, only the answers are scored."] * data.has_prompts
+        own_split = tfds_validation(data, "test")
+        found = find_files(own_split or data.source, data)
+        splits = divide(found, data)
+        self._files = files = splits.validation or splits.left_out.get("the test split") or found
+        token_files.require_made_by(found, tokenizer, data)
+        if own_split or files is not found:
+            scored = own_split or files[0].path + f" and {len(files) - 1:,} more" * (len(files) > 1)
+            self._notes.append(f"{data.source} has splits, so only {scored} is scored. To score others, name them.")
+        unused.refuse(data, unused.on_reading(data, files), lenient=False)
+
+    def __iter__(self) -> Iterator[Encoded]:
+        tokenizer = self._tokenizer
+        for file in self._files:
+            reader = Reader(file, self._data)
+            if file.format == "tokens":
+                yield from _between_ends((ids for ids in reader if isinstance(ids, np.ndarray)), tokenizer, file.path)
+                continue
+            for pieces, prompt in documents(reader, self._skipped):
+                self._first = self._first or reader
+                if prompt:
+                    answer, before = tokenizer.encode_batch(["".join(pieces)], [prompt]), tokenizer.encode(prompt)
+                    self._pairs.append(len(before) + len(answer[0]))
+                    yield Encoded(answer, before)
+                else:
+                    yield Encoded(tokenizer.encode_pieces(pieces))
+
+    def notes(self) -> list[str]:
+        """Of what has been read so far."""
+        notes = self._notes + (self._first.notes if self._first else [])
+        if self._first and (fields := self._first.fields) and fields.left_out and not self._data.text_field:
+            notes.append(f"The field {fields.text!r} is scored. To score another, name it in text_field.")
+        notes += [f"Skipped {count:,} as {reason}." for reason, count in self._skipped.items()]
+        if long := [length for length in self._pairs if length > self._window]:
+            notes.append(
+                f"{len(long):,} of {len(self._pairs):,} pairs are longer than the window of {self._window:,} tokens, "
+                f"so their answers do not see all of their prompts. The longest has {max(long):,}."
+            )
+        return notes
 
 
 def _between_ends(arrays: Iterable[np.ndarray], tokenizer: Tokenizer, path: str) -> Iterator[Encoded]:

@@ -12,7 +12,7 @@ from gptjax.config.data import SOURCE_KEYS
 from gptjax.config.training import DTYPES
 from gptjax.data import is_prepared
 from gptjax.data.loader import Figures, bits_per_byte
-from gptjax.inference.documents import Encoded, encoded_documents
+from gptjax.inference.documents import Documents, Encoded
 from gptjax.inference.evaluable import Evaluable
 from gptjax.inference.revalidation import Revalidation
 from gptjax.inference.scoring import Window, computing_in, score_groups, sliding_windows
@@ -87,8 +87,8 @@ def evaluate(
         require(masks is not False, "Documents of a text never see one another. To pack them, prepare the text first.")
         require(data.packing is None, "Documents of a text are scored alone. To pack them, prepare the text first.")
         masks, dtype = True, dtype or lm.model.execution.dtype
-        notes = ["Of prompts and answers, only the answers are scored."] * data.has_prompts
-        figures = _score_text(lm, encoded_documents(lm.tokenizer, data, notes), limit, width, step, dtype)
+        documents = Documents(lm.tokenizer, data, width)
+        figures, notes = _score_text(lm, documents, limit, width, step, dtype), documents.notes()
         require(figures.tokens, f"There is no text in {data.source}. Check the source.")
         if lm.measure:
             notes.append(

@@ -97,6 +97,14 @@ def test_of_pairs_only_the_answers_are_scored(tmp_path, limit):
     assert result.loss == pytest.approx(-np.mean(scores[:limit]), abs=1e-5)
 
 
+def test_it_says_what_it_skipped_guessed_and_cut(tmp_path):
+    records = [{"id": 1, "question": "a" * size, "answer": "b"} for size in (3, CONTEXT - 1, CONTEXT)]
+    (tmp_path / "d.jsonl").write_text("\n".join([*map(json.dumps, records), "{", "{"]))
+    notes = " ".join(small_model().evaluate(tmp_path / "d.jsonl", prompt_field="question", skip_broken=True).notes)
+    assert "The field 'answer' is scored" in notes and "Skipped 2 as broken" in notes
+    assert f"1 of 3 pairs are longer than the window of {CONTEXT} tokens" in notes
+
+
 def test_any_source_scores_as_its_documents_do(tmp_path):
     lm, texts = small_model(), ["a cat", "a dog", "the hen"]
     (tmp_path / "plain.json").write_text(json.dumps(texts))

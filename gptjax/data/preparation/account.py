@@ -17,7 +17,7 @@ from gptjax.data.manifest import members_of, read_manifest
 from gptjax.data.shards import UNSCORED, Tokens
 from gptjax.data.sources.file import File
 from gptjax.data.sources.readers import Reader
-from gptjax.data.sources.splits import Splits, common_folder
+from gptjax.data.sources.splits import Splits, common_folder, seemingly_held_out
 from gptjax.data.tokenizers.kinds import Tokenizer
 from gptjax.system import console
 from gptjax.system.bucket import reaching
@@ -39,7 +39,8 @@ def of_files(splits: Splits) -> dict[str, Any]:
         return {"files": len(files), "names": names}
 
     left_out = {reason: listed(files) for reason, files in splits.left_out.items()}
-    return {"train": listed(train), "validation": listed(validation), "left_out": left_out}
+    doubtful = listed(seemingly_held_out(train))
+    return {"train": listed(train), "validation": listed(validation), "left_out": left_out, "doubtful": doubtful}
 
 
 def of_readers(readers: list[Reader]) -> dict[str, Any]:
@@ -65,6 +66,7 @@ def explain(corpus: Corpus, data: DataConfig, window: int | None = None) -> Corp
     if len(names) < len(sources):  # It is a mixture that was prepared before.
         names, found = [f"{data.source}, source {index}" for index in range(len(sources))], [{}] * len(sources)
     blank: dict[str, Any] = {"train": None, "validation": None, "left_out": {}, "fields": [], "notes": []}
+    blank["doubtful"] = None
     accounts = [
         {"source": name, **blank, **manifest.get("read", {}), **files, "split": manifest["split"], "example": example}
         for name, manifest, files, example in zip(names, manifests, found, examples, strict=True)
@@ -130,6 +132,11 @@ def _lines(account: dict[str, Any]) -> Iterator[str]:
     yield f"Read from {account['source']}:"
     if account["train"]:
         yield f"  Training:    {files(account['train'])}"
+    if account["doubtful"] and account["doubtful"]["files"]:
+        yield (
+            f"  Note:        These are trained on, though named like a held-out split: {files(account['doubtful'])}. "
+            "If they are one, give data.source a pattern that leaves them out."
+        )
     apart = account["validation"] and account["validation"]["files"]
     yield f"  Validation:  {files(account['validation']) if apart else _HELD_OUT[account['split']]}"
     for reason, found in account["left_out"].items():

@@ -1,5 +1,6 @@
 """Reads a source as passages: whole documents, or stretches of long ones, that tokenize independently."""
 
+import collections
 import hashlib
 import itertools
 from collections.abc import Iterable, Iterator
@@ -77,14 +78,16 @@ def read_documents(data: DataConfig) -> Iterator[Iterable[str]]:
             yield itertools.chain([document.prompt + next(pieces)], pieces)
 
 
-def documents(reader: Reader) -> Iterator[Document | np.ndarray]:
-    """What a file holds, less all that preparing skips. Finish each document before asking for the next."""
+def documents(reader: Reader, skipped: collections.Counter[str] | None = None) -> Iterator[Document | np.ndarray]:
+    """What a file holds. Finish each document before asking for the next. `skipped` counts the rest, by reason."""
     items = passages(reader)
     for item in items:
         if isinstance(item, np.ndarray):
             yield item
         elif isinstance(item, Passage) and item.opens:
             yield Document((item.text,) if item.closes else _long_document(item, items), item.prompt)
+        elif isinstance(item, Skip) and skipped is not None:
+            skipped[item.reason] += 1
 
 
 def _long_document(first: Passage, rest: Iterator[Passage | Skip | np.ndarray]) -> Iterator[str]:

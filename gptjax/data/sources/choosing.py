@@ -11,7 +11,10 @@ from gptjax.system.errors import Error
 TEXT_NAMES = ("text", "content", "contents", "body", "document", "article", "story")
 ANSWER_NAMES = ("answer", "response", "completion", "output", "target")
 # In the order in which they make up a prompt.
-_PROMPT_NAMES = ("instruction", "context", "passage", "prompt", "problem", "question", "query", "input")
+_PROMPT_NAMES = (
+    *("system_prompt", "instruction", "context", "passage", "prompt", "problem", "question", "query", "input"),
+    *("choices", "options"),
+)
 _CHAT_NAMES = ("messages", "conversations")
 _LABEL = re.compile(r"(.*[_ .-])?(id|uid|uuid|guid|url|path|file|filename|hash|key|date|timestamp)")
 _MOST_LISTED = 40
@@ -113,6 +116,9 @@ class _Chooser:
         others = [path for path in self.values if path[0] in names and path != (name,)]
         if others and (plain(name) in _PROMPT_NAMES or _LABEL.fullmatch(plain(name))):
             return False
+        for path in others:  # The text may be tokenized already, or missing from the first records.
+            if path[-1] == "input_ids" or (not self.values[path] and plain(path[-1]).endswith(TEXT_NAMES)):
+                return False
         return not any(map(_is_answer, others)) and 2 * sum(map(self._size, others)) <= self._size((name,))
 
     def _size(self, path: Path) -> int:

@@ -80,6 +80,8 @@ class Selection:
                 prompt += literal + cell
             else:
                 return [(text, prompt)]
+        if any(path[0] in record for path in self._prompts.values()):  # Its other parts are then as if null.
+            record = {path[0]: None for path in self._prompts.values() if path[0] != self._text[0]} | record
         for column in self.columns:
             # A list is many documents only where the user has asked for that field.
             if (self._first_rules or (column == self._text[0] and not self._named)) and is_list(record.get(column)):

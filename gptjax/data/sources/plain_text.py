@@ -44,7 +44,8 @@ def notes(file: File, start: str, data: DataConfig) -> list[str]:
             f"{file.path} spells {marker[0]}, which is read as ordinary text. If it ends a document, add: "
             + flags(separator=marker[0])
         ]
-    listed = len(set(start.split("\n"))) > _FEWEST_LINES and not re.search(r"\n\s", start.rstrip())
-    if listed and not (file.stray or data.format):
+    if file.stray or data.format or re.search(r"\n\s", start.rstrip()):
+        return []
+    if start.count("\n") >= _FEWEST_LINES and len(set(start.splitlines())) > 1:
         return [f"{file.path} is read as one document. If each line is one, add: {flags(format='lines')}"]
     return []

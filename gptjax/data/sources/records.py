@@ -4,6 +4,7 @@ import csv
 import io
 import itertools
 import re
+import sys
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
@@ -65,18 +66,30 @@ def line_records(stream: io.TextIOWrapper) -> Records:
 def object_records(values: Values, choose: Choose, data: DataConfig) -> Records:
     """Of values that are dictionaries or bare strings. The first few settle which fields to use."""
     first, chosen = list(itertools.islice(values, SAMPLED)), False
-    for number, value in itertools.chain(first, values):
+    ahead = _ahead(values) if data.has_prompts and data.reading_rules > 1 else []
+    for number, value in itertools.chain(first, ahead, values):
         if isinstance(value, _NESTED) and _too_deep(value):
             value = Broken(TOO_DEEP)
         elif isinstance(value, dict):
             if not chosen:
                 sample, chosen = [record for _, record in first if record and isinstance(record, dict)] or [value], True
+                for _, later in ahead:
+                    sample += [later] * (isinstance(later, dict) and bool(set(later).difference(*sample)))
                 names = list(dict.fromkeys(name for record in sample for name in record))
                 textual = [name for record in sample for name, cell in record.items() if is_string(cell)]
                 choose(Table(names, textual, [record for record in sample if not _too_deep(record)]))
         elif not isinstance(value, Broken) and (data.has_prompts or not is_string(value)):
             value = Broken("the record is not a JSON object")
         yield number, value
+
+
+def _ahead(values: Values) -> list[tuple[int, Any]]:
+    """More of the first records, since a prompt may have a part that only some of them need."""
+    found, size = [], 0
+    while size < READ_CHARS and (item := next(values, None)):
+        found.append(item)
+        size += 100 + sum(map(sys.getsizeof, item[1].values() if isinstance(item[1], dict) else ()))
+    return found
 
 
 def _too_deep(record: Any) -> bool:

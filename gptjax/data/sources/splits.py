@@ -15,6 +15,7 @@ from gptjax.system.errors import require
 _SPLIT_OF = {"train": "train", "training": "train", "test": "test", "testing": "test"}
 _SPLIT_OF |= dict.fromkeys(("validation", "valid", "val", "dev", "eval"), "validation")
 _WORD = re.compile(rf"(?<![^-_.\d])({'|'.join(_SPLIT_OF)})(?:set)?(?![^-_.\d])")  # Never between spaces, as in a title.
+_WORDS = re.compile(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])")  # Also of TestData.
 _NUMBERING = re.compile(r"\d+-of-\d+(-[0-9a-f]{8,})?|[-_.\d]")
 _DATA_SUFFIXES = ("", ".raw", ".tokens", ".text", *(f".{word}" for word in _SPLIT_OF))
 
@@ -63,6 +64,19 @@ def divide(files: list[File], data: DataConfig) -> Splits:
     return Splits(groups.pop("train", []), groups.pop("validation", []), dict(groups))
 
 
+def seemingly_held_out(files: list[File]) -> list[File]:
+    """Of files that are all trained on, those whose names hint at another split."""
+    start = len(common_folder(files))
+    hints = [{_SPLIT_OF.get(word.lower()) for word in _WORDS.findall(file.path[start:])} for file in files]
+    beside_train = any("train" in hint for hint in hints)
+    found = [
+        file
+        for file, hint in zip(files, hints, strict=True)
+        if hint - {"train", None} and "train" not in hint and not file.records and (beside_train or _is_data(file))
+    ]
+    return found if len(found) < len(files) else []
+
+
 def common_folder(files: Iterable[File]) -> str:
     return os.path.commonprefix([file.path for file in files]).rpartition("/")[0]  # noqa: RUF071  URLs too.
 
@@ -76,7 +90,7 @@ def _by_name(files: list[File]) -> dict[str, str]:
     others = [file for file in files if file.path not in labels]
     train = {label.rest for label in labels.values() if label.split == "train"}
     held = {label.rest for label in labels.values() if label.split != "train"}
-    if not (train & held or (held and "" in train and not others)):
+    if not (train & held or (train and held and "" in train | held and not others)):
         return {}
     if others:  # As in a tree of code with some data, or with a folder of tests.
         data = [file for file in files if file.path in labels and _is_data(file)]

@@ -58,14 +58,15 @@ def tfds_files(source: str, data: DataConfig) -> list[File]:
     return files
 
 
-def tfds_validation(data: DataConfig) -> str | None:
+def tfds_validation(data: DataConfig, *otherwise: str) -> str | None:
     """The source that is the dataset's own validation split, if `data.source` is a dataset and names no split."""
     match = _SOURCE.fullmatch(data.source)
     if not match or match[2] or data.reading_rules == 1:
         return None
     with tfds_internals.adapted():
         splits = list(_builder(match[1], data).info.splits)
-    return next((f"{data.source}:{split}" for split in ("validation", "valid", "dev") if split in splits), None)
+    wanted = ("validation", "valid", "dev", *otherwise)
+    return next((f"{data.source}:{split}" for split in wanted if split in splits), None)
 
 
 def _require_whole(source: str, file: File, length: int, thinned: bool, data: DataConfig) -> None:

@@ -47,6 +47,11 @@ def read_ids(file: File, stream: Any, data: DataConfig) -> Iterator[np.ndarray]:
 def _require_width(file: File, head: bytes, data: DataConfig) -> None:
     """Read as 16-bit, every second half of 32-bit ids is 0, or nearly so in a vocabulary that is very large."""
     low, high = np.frombuffer(head, "<u2", len(head) // 4 * 2).reshape(-1, 2).max(axis=0, initial=0).tolist()
+    even, odd = np.frombuffer(head, "<u4", len(head) // 8 * 2).reshape(-1, 2).max(axis=0, initial=0).tolist()
+    require(
+        not even or odd or len(head) < 256,
+        f"{file.path} seems to hold 64-bit ids. Save them as uint16 or uint32, with NumPy's astype and tofile.",
+    )
     if data.token_dtype is None and low and high <= low >> 12 and file.size % 4 == 0:
         raise Error(
             f"{file.path} seems to hold 32-bit ids: read as 16-bit, every other one is at most {high}.\n"

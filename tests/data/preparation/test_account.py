@@ -79,3 +79,20 @@ def test_released_data_shows_an_example_alone(say):
     (read,) = say("old")[1]["sources"]
     assert (read["train"], read["fields"]) == (None, [])
     assert read["example"][0]["text"]
+
+
+@pytest.mark.parametrize(
+    ("names", "doubted"),
+    [
+        ("train.en valid.en", "valid.en"),
+        ("TrainData.txt TestData.txt", "TestData.txt"),
+        ("data.txt test.txt", "test.txt"),
+        ("model.py test_model.py", None),
+        ("a_test.txt b_test.txt", None),
+    ],
+)
+def test_a_file_that_is_named_as_held_out_is_not_trained_on_in_silence(say, tmp_path, names, doubted):
+    for seed, name in enumerate(names.split()):
+        save(tmp_path / "in" / name, "\n\n".join(prose(20, seed=seed)))
+    notes = [line for line in say("in", tokenizer="byte")[0] if "named like a held-out split" in line]
+    assert [f": {doubted}. If" in note for note in notes] == [True] * bool(doubted)

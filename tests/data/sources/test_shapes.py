@@ -320,3 +320,24 @@ def test_public_data_prepares_with_the_flags_that_its_message_gives(data_file, n
         asked = suggested(error)
     assert prepared(path, **asked).documents == count_of(path)
     assert ("prompt_field" in asked) >= name.startswith(("gsm8k", "e2e"))
+
+
+@pytest.mark.parametrize("asked", [None, "uint32"])
+def test_ids_of_64_bits_are_refused(tmp_path, asked):
+    path = save(tmp_path / "train.bin", np.arange(1, 500, dtype="<i8").tobytes())
+    with pytest.raises(Error, match="64-bit"):
+        list(reader_of(path, token_dtype=asked))
+
+
+@pytest.mark.parametrize("record", [{"source": "web", "input_ids": [1, 2]}, {"title": "Gulls", "selftext": None}])
+def test_a_label_is_not_taken_for_a_text_that_does_not_show(tmp_path, record):
+    with pytest.raises(Error, match="not plain which field"):
+        list(reader_of(save(tmp_path / "a.jsonl", lines([record] * 20))))
+
+
+def test_a_part_of_the_prompt_that_only_later_records_have_is_kept(tmp_path):
+    path = save(tmp_path / "a.jsonl", lines([{"instruction": "Greet.", "output": "Hi"}] * 200 + TASKS))
+    with pytest.raises(Error, match="leaves 'input'") as raised:
+        list(reader_of(path, prompt_field="instruction"))
+    found = pairs(reader_of(path, **suggested(raised.value)))
+    assert found == [("Greet.\n\n", "Hi")] * 200 + [("Reverse.\nfig\n", "gif")]

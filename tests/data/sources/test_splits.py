@@ -37,6 +37,7 @@ def divided(names):
         ("train.tsv", "dev_matched.tsv", "test_matched.tsv"),
         ("train/00.jsonl.zst|train/01.jsonl.zst", "val.jsonl.zst", "test.jsonl.zst"),
         ("data/train/a.md|data/train/test.txt", "data/dev/b.md", "data/test/train.txt"),
+        ("train_100M/a.train", "dev/a.dev", "test/a.test"),
         ("split=train/0.parquet", "", "split=test/0.parquet"),
         ("wiki/train.txt|books/emma.txt", "wiki/val.txt", "wiki/test.txt"),
     ],

@@ -13,6 +13,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from corpora import AWKWARD, as_jsonl, documents_in, prepared, prose, save, settings, texts
+from small_models import small_model
 
 from gptjax import Error
 from gptjax.data.sources.tfds import tfds_files
@@ -206,6 +207,9 @@ def test_a_dataset_validates_on_its_own_split_unless_one_is_named(builder_class,
     assert texts(prepared("tfds:little_corpus", tfds_dir=str(tmp_path)), "train") == SPLITS["train"]
     assert found("tfds:little_corpus")[1]
     assert found("tfds:little_corpus:train") == found("tfds:little_corpus", reading_rules=1) == (56, False)
+    scored = small_model().evaluate("tfds:little_corpus", tfds_dir=str(tmp_path))
+    assert scored.bytes == len("".join(SPLITS["validation"]).encode())
+    assert "only tfds:little_corpus:validation is scored" in scored.notes[0]
 
 
 def test_versions_slices_and_fields(built):
