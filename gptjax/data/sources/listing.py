@@ -72,4 +72,4 @@ def _set_aside(files: list[File], data: DataConfig) -> list[File]:
         if any(file.format in tables for file in wanted):
             papers = re.compile(r"(readme|licen[sc]e|dataset_infos?)(\.\w+)?", re.IGNORECASE)
             unwanted |= {file.path: "not data" for file in wanted if papers.fullmatch(file.name)}
-    return [dataclasses.replace(file, skip=file.skip or unwanted.get(file.path)) for file in files]
+    return [dataclasses.replace(f, skip=unwanted[f.path]) if f.path in unwanted else f for f in files]

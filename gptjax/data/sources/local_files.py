@@ -59,8 +59,8 @@ def _outputs(root: Path, workdir: str | None) -> Outputs:
 def _walk(folder: Path, seen: set[Path], ours: Outputs) -> Iterator[tuple[Path, str | None]]:
     if folder.resolve() not in seen:  # A link may lead back up.
         seen.add(folder.resolve())
-        for path in sorted(folder.iterdir()):
-            yield from _visit(path, seen, ours)
+        for name in sorted(os.listdir(folder)):
+            yield from _visit(folder / name, seen, ours)
 
 
 def _visit(path: Path, seen: set[Path], ours: Outputs) -> Iterator[tuple[Path, str | None]]:
