@@ -1,43 +1,30 @@
-"""Starts or resumes a run. Everything that can be refused is refused before anything is written."""
+"""Starts or resumes a run: once it has passed the checks, takes its folder over and trains."""
 
 import contextlib
 from collections.abc import Callable, Iterator
-from dataclasses import replace
 
-import jax
-
-from gptjax.config import Config, extensions
-from gptjax.data import Corpus, TrainLoader, open_corpus
-from gptjax.data.preparation.choice import naming_tokenizer
+from gptjax.config import Config
+from gptjax.data import Corpus
 from gptjax.run import resume
-from gptjax.run.blueprint import Blueprint
-from gptjax.run.branch import open_origin
 from gptjax.run.briefing import brief
 from gptjax.run.diagnostics import Diagnostics
-from gptjax.run.layout import Devices, Layouts
 from gptjax.run.log import Log, OnLog
 from gptjax.run.loop import take_steps
 from gptjax.run.metrics import rewind
 from gptjax.run.outcome import Diverged, Interrupted, TrainResult
-from gptjax.run.preparing import prepare_for_run, tell_of_changes, val_sets_for_run
+from gptjax.run.preflight import MoreTasks, preflight
 from gptjax.run.profiling import Profiling
 from gptjax.run.progress import Progress
 from gptjax.run.provenance import record_divergence, record_start
 from gptjax.run.saving import Saving
 from gptjax.run.schedule import Schedule, raises_of
-from gptjax.run.settings import inherit, settle
 from gptjax.run.signals import Signals
 from gptjax.run.source import source_params
-from gptjax.run.task import Task
-from gptjax.run.tracking import require_wandb
 from gptjax.run.trainer import Trainer
-from gptjax.run.validation import Validation, ValidationSets
 from gptjax.run.watching import Spikes, Warnings
 from gptjax.storage.run.claim import claim
 from gptjax.storage.run.workdir import Workdir
-from gptjax.system import console, hosts, runtime
-
-MoreTasks = Callable[[Trainer, Corpus, Workdir], list[Task]]
+from gptjax.system import console, hosts
 
 
 @hosts.depending_on_others()
@@ -49,44 +36,13 @@ def run(
     on_log: OnLog | None = None,
     more: MoreTasks = lambda *_: [],
 ) -> TrainResult:
-    """`prepared` is where the config's data lies, if the caller has seen to that. `more` makes tasks that measure."""
+    """`prepared` and `more` are as for `preflight`."""
     hosts.connect()
-    require_wandb(config)
-    if warning := runtime.unseen_accelerator(jax.default_backend()):
-        console.warn(warning)
     hosts.require_shared(workdir.path)
-    stored = workdir.read_config() if hosts.on_first(workdir.holds_run) else None
-    config, source, fork = open_origin(config, workdir, stored)
-    trunk = fork.trunk if fork else None
-    asked = inherit(config, trunk.read_config() if trunk else stored, source)
-    if stored:
-        resume.require_same_settings(asked, stored, workdir)
-    draft, tokenizer = settle(asked), source.tokenizer if source else None
-    require_layout(draft, draft.model.vocabulary)
-
-    where = prepared or hosts.on_first(lambda: prepare_for_run(draft, workdir, stored, tokenizer, trunk))
-    corpus = open_corpus(where, draft.data, remade=True)
-    tokenizer = trunk.read_tokenizer() if trunk else tokenizer
-    if tokenizer:  # The data's is its equal, but may lack the model's chat template.
-        corpus = replace(corpus, tokenizer=tokenizer)
-    if stored:
-        resume.require_same_data(draft, corpus, workdir)
-        if not prepared:
-            hosts.on_first(lambda: tell_of_changes(draft, corpus, workdir.path))
-    settled = settle(asked if stored or fork else naming_tokenizer(asked, corpus), corpus.vocab_size)
-    trainer = Trainer(settled, segmented=corpus.document_masks, whole=corpus.packing == "whole")
-    train = settled.train
-    trainer.layouts.require_room()
-    trainer.blueprint.require_tokenizer(corpus.tokenizer)
-    loader = TrainLoader(corpus, context_length=settled.sequence_length, batch_size=train.batch_size, seed=settled.seed)
-    validation = Validation(trainer, corpus, workdir if stored else None)
-    sets = ValidationSets(trainer, corpus, val_sets_for_run(settled, corpus, workdir))
-    measuring = [validation, sets, *more(trainer, corpus, workdir)]
-    if fork:
-        fork.require_arrays(trainer)
-        trainer.follow(fork.schedule)
-    if not stored:  # A stored run may have no steps left.
-        trainer.compile_ahead()
+    ready = preflight(config, workdir, prepared, more)
+    config, asked, stored, source, fork = ready.config, ready.asked, ready.stored, ready.source, ready.fork
+    corpus, trainer, loader, validation = ready.corpus, ready.trainer, ready.loader, ready.validation
+    settled, train = trainer.config, trainer.config.train
 
     with _taken_over(workdir, asked, settled, corpus) as (saved, check_claim):
         start, state, notes = 0, None, {}
@@ -119,7 +75,7 @@ def run(
             Signals(),  # First, so that signals are held back until all the others have shut down.
             *([Profiling(workdir, steps)] if profile else []),
             Diagnostics(trainer, steps),  # Before any that may fail, so that a checkpoint has its figures.
-            *measuring,  # Tasks that measure come before the log.
+            *ready.measuring,  # Tasks that measure come before the log.
             Spikes(settled, corpus.fingerprint, notes),
             log,
             Warnings(settled, workdir),
@@ -135,18 +91,6 @@ def run(
         if end.signal:
             raise Interrupted(_result(settled, workdir, end.number, "interrupted"), end.signal)
         return _result(settled, workdir, end.number)
-
-
-def require_layout(config: Config, vocab_size: int) -> None:
-    """Refuses what does not divide or cannot fit. Before the data is prepared, give the smallest vocabulary.
-
-    An extension's objective is left out, since what it declares may rest on the true vocabulary.
-    """
-    if extensions.chosen("train", config.train) and extensions.setting(config.train, "trainable"):
-        return  # The patterns may name the objective's weights.
-    model, train = replace(config.model, vocab_size=vocab_size), replace(config.train, objective="next_token")
-    with console.muted():
-        Layouts(Blueprint(replace(config, model=model, train=train)), Devices.of(jax.devices())).require_room()
 
 
 def _follow_raises(trainer: Trainer, config: Config, corpus: Corpus, workdir: Workdir, step: int) -> None:

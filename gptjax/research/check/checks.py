@@ -22,8 +22,9 @@ from gptjax.ops.attention import KERNELS, choose_kernel, plain_attention
 from gptjax.ops.cross_entropy import Head, chunked_cross_entropy, plain_cross_entropy
 from gptjax.ops.mask import Mask
 from gptjax.research.check.tuning import random_batch, tune
+from gptjax.run.preflight import require_layout
 from gptjax.run.source import with_source_model
-from gptjax.run.start import require_layout, run
+from gptjax.run.start import run
 from gptjax.run.trainer import Trainer
 from gptjax.storage.run.workdir import Workdir
 from gptjax.system import console, hosts

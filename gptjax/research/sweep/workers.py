@@ -21,8 +21,9 @@ from gptjax.inference.measuring import measuring
 from gptjax.research.sweep.slots import IN_WORKER, Slot
 from gptjax.run.branch import open_origin
 from gptjax.run.outcome import Diverged, Interrupted, handling_signals
+from gptjax.run.preflight import require_layout
 from gptjax.run.source import require_one_source
-from gptjax.run.start import require_layout, run
+from gptjax.run.start import run
 from gptjax.run.trunk import trunk_name
 from gptjax.storage.run.claim import Taken
 from gptjax.storage.run.workdir import Workdir

@@ -1,0 +1,93 @@
+"""All that a start can refuse without the weights, and what it then has in hand. It changes no run."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+import jax
+
+from gptjax.config import Config, extensions
+from gptjax.data import Corpus, TrainLoader, open_corpus
+from gptjax.data.preparation.choice import naming_tokenizer
+from gptjax.run import resume
+from gptjax.run.blueprint import Blueprint
+from gptjax.run.branch import Fork, open_origin
+from gptjax.run.layout import Devices, Layouts
+from gptjax.run.preparing import prepare_for_run, tell_of_changes, val_sets_for_run
+from gptjax.run.settings import inherit, settle
+from gptjax.run.task import Task
+from gptjax.run.tracking import require_wandb
+from gptjax.run.trainer import Trainer
+from gptjax.run.validation import Validation, ValidationSets
+from gptjax.storage.run.workdir import Workdir
+from gptjax.storage.stored import StoredModel
+from gptjax.system import console, hosts, runtime
+
+MoreTasks = Callable[[Trainer, Corpus, Workdir], list[Task]]
+
+
+@dataclass(frozen=True)
+class Ready:
+    """A run that has passed the checks. `trainer.config` is its resolved config."""
+
+    config: Config  # Under the rules of the run that it goes on from.
+    asked: Config  # That, with what it inherits. Neither is resolved.
+    stored: Config | None
+    source: StoredModel | None
+    fork: Fork | None
+    corpus: Corpus
+    trainer: Trainer
+    loader: TrainLoader
+    validation: Validation
+    measuring: list[Task]
+
+
+def preflight(config: Config, workdir: Workdir, prepared: str | None, more: MoreTasks) -> Ready:
+    """`prepared` is where the config's data lies, if the caller has seen to that. `more` makes tasks that measure."""
+    require_wandb(config)
+    if warning := runtime.unseen_accelerator(jax.default_backend()):
+        console.warn(warning)
+    stored = workdir.read_config() if hosts.on_first(workdir.holds_run) else None
+    config, source, fork = open_origin(config, workdir, stored)
+    trunk = fork.trunk if fork else None
+    asked = inherit(config, trunk.read_config() if trunk else stored, source)
+    if stored:
+        resume.require_same_settings(asked, stored, workdir)
+    draft, tokenizer = settle(asked), source.tokenizer if source else None
+    require_layout(draft, draft.model.vocabulary)
+
+    where = prepared or hosts.on_first(lambda: prepare_for_run(draft, workdir, stored, tokenizer, trunk))
+    corpus = open_corpus(where, draft.data, remade=True)
+    tokenizer = trunk.read_tokenizer() if trunk else tokenizer
+    if tokenizer:  # The data's is its equal, but may lack the model's chat template.
+        corpus = replace(corpus, tokenizer=tokenizer)
+    if stored:
+        resume.require_same_data(draft, corpus, workdir)
+        if not prepared:
+            hosts.on_first(lambda: tell_of_changes(draft, corpus, workdir.path))
+    settled = settle(asked if stored or fork else naming_tokenizer(asked, corpus), corpus.vocab_size)
+    trainer = Trainer(settled, segmented=corpus.document_masks, whole=corpus.packing == "whole")
+    train = settled.train
+    trainer.layouts.require_room()
+    trainer.blueprint.require_tokenizer(corpus.tokenizer)
+    loader = TrainLoader(corpus, context_length=settled.sequence_length, batch_size=train.batch_size, seed=settled.seed)
+    validation = Validation(trainer, corpus, workdir if stored else None)
+    sets = ValidationSets(trainer, corpus, val_sets_for_run(settled, corpus, workdir))
+    measuring = [validation, sets, *more(trainer, corpus, workdir)]
+    if fork:
+        fork.require_arrays(trainer)
+        trainer.follow(fork.schedule)
+    if not stored:  # A stored run may have no steps left.
+        trainer.compile_ahead()
+    return Ready(config, asked, stored, source, fork, corpus, trainer, loader, validation, measuring)
+
+
+def require_layout(config: Config, vocab_size: int) -> None:
+    """Refuses what does not divide or cannot fit. Before the data is prepared, give the smallest vocabulary.
+
+    An extension's objective is left out, since what it declares may rest on the true vocabulary.
+    """
+    if extensions.chosen("train", config.train) and extensions.setting(config.train, "trainable"):
+        return  # The patterns may name the objective's weights.
+    model, train = replace(config.model, vocab_size=vocab_size), replace(config.train, objective="next_token")
+    with console.muted():
+        Layouts(Blueprint(replace(config, model=model, train=train)), Devices.of(jax.devices())).require_room()
