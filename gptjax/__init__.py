@@ -9,6 +9,7 @@ from gptjax.system.version import __version__ as __version__
 
 if TYPE_CHECKING:
     from gptjax.api import fit_scaling_law as fit_scaling_law
+    from gptjax.api import inspect as inspect
     from gptjax.api import plan as plan
     from gptjax.api import prepare as prepare
     from gptjax.api import report as report
@@ -49,6 +50,7 @@ _HOMES = {
     "default_config": "config",
     "fit_scaling_law": "api",
     "gpu_devices": "system.gpu_compiler",
+    "inspect": "api",
     "load": "inference",
     "load_config": "config",
     "plan": "api",

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, overload
 
 from gptjax import data
 from gptjax.config import Config, build, extensions, resolve
@@ -12,6 +12,8 @@ from gptjax.system.files import PathLike, as_path
 
 if TYPE_CHECKING:
     from gptjax.inference.measuring import OnEval
+    from gptjax.research.inspection.batch import StepBatch
+    from gptjax.research.inspection.state import RunState
     from gptjax.research.plan import Plan
     from gptjax.research.report.tables import Report
     from gptjax.research.scaling.law import ScalingLaw
@@ -79,6 +81,22 @@ def train(
     more = measuring(settings := build(Config, config), on_eval)
     with reaching(workdir):
         return run(settings, Workdir(workdir), profile, on_log=on_log, more=more)
+
+
+@overload
+def inspect(workdir: PathLike, step: None = None) -> RunState: ...
+@overload
+def inspect(workdir: PathLike, step: int) -> StepBatch: ...
+def inspect(workdir: PathLike, step: int | None = None) -> RunState | StepBatch:
+    """How the run in `workdir` stands, with its warnings; with `step`, that step's batch as text. Print either.
+
+    It changes nothing there, takes no device and needs none of the run's extensions, so the run may be under way.
+    """
+    from gptjax.research.inspection.batch import batch_of
+    from gptjax.research.inspection.state import state_of
+
+    with reaching(workdir):
+        return state_of(workdir) if step is None else batch_of(workdir, step)
 
 
 def sweep(

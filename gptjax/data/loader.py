@@ -112,12 +112,13 @@ class TrainLoader:
                     field[mine] = values
         return batch
 
-    def origin(self, step: int, row: int) -> tuple[int, list[int]]:
-        """The row's source, and the place in its training tokens of the row's window, or of each of its examples."""
+    def origin(self, step: int, row: int) -> tuple[int, list[tuple[int, int]]]:
+        """The row's source, and the start and length in its training tokens of the window, or of each example."""
         sources_1, draws_1 = self._draws(step, np.array([row], np.int64))
         if (source := int(sources_1[0])) in self._packings:
-            return source, self._packings[source].deal(draws_1, (self.seed, source))[1].tolist()
-        return source, self._starts(source, draws_1).tolist()
+            _, starts_N, lengths_N = self._packings[source].deal(draws_1, (self.seed, source))
+            return source, list(zip(starts_N.tolist(), lengths_N.tolist(), strict=True))
+        return source, [(self._starts(source, draws_1).item(), self.context_length + 1)]
 
     def _draws(self, step: int, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The source of each row, and how many rows that source has given before it."""

@@ -77,12 +77,12 @@ def find_runs(folder: PathLike) -> list[Run]:
     """The run in `folder`, or those in the folders inside it."""
     path = as_path(folder)
     require(path.is_dir(), f"There is no folder {folder}. Name a sweep's or a run's work directory.")
-    inner = [path] if _holds_run(path) else sorted(filter(_holds_run, path.iterdir()), key=str)
+    inner = [path] if holds_run(path) else sorted(filter(holds_run, path.iterdir()), key=str)
     require(inner, f"There are no runs in {folder}. Name a sweep's or a run's work directory.")
     return [read_run(place) for place in inner]
 
 
-def _holds_run(path: epath.Path) -> bool:
+def holds_run(path: epath.Path) -> bool:
     return is_workdir(path) or (path / ENTRY).exists()
 
 

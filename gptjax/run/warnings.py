@@ -124,7 +124,7 @@ class Watcher:
                 advice = "If it is sound, try a higher train.skip_spikes or a lower optimizer.learning_rate."
                 text = f"{cause} at step {step:,}, so its update was skipped.{tally} {look} {advice}"
                 yield RunWarning("skipped", step, text)
-        elif loss is not None and usual is not None and not self._blown:
+        elif loss is not None and usual is not None and not self._blown and len(self._high) < 3:
             worst, follows = loss - usual > 2 * self._worst_rise, step - self._last_spike <= 2
             self._last_spike = step
             if not follows and (self._count("spike") or worst):

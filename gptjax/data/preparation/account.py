@@ -91,21 +91,29 @@ def _example(tokens: Tokens, tokenizer: Tokenizer) -> list[dict[str, Any]]:
         ids, scored = (stored & ~UNSCORED).tolist(), (stored < UNSCORED).tolist()
         ended = tokenizer.eos_id in ids[1:]
         count = ids.index(tokenizer.eos_id, 1) + 1 if ended else len(ids)
-        pieces: list[dict[str, Any]] = []
-        done = ""
-        runs = itertools.groupby(range(count), lambda at: (scored[at], not tokenizer.token_bytes[ids[at]] and at + 1))
-        for (is_scored, special), places in runs:
-            stop = max(places) + 1
-            if special:
-                pieces.append({"token": tokenizer.spell(ids[stop - 1]), "scored": is_scored})
-            else:  # With what came before, since a space may rest on that.
-                text, done = (whole := tokenizer.decode(ids[:stop]))[len(done) :], whole
-                pieces.append({"text": text, "scored": is_scored})
-            if len(pieces) > 16:
-                break
-        more = stop < count or not (ended or count == len(tokens))
-        return _shortened(pieces, more)
+        pieces = list(itertools.islice(pieces_of(ids[:count], scored, tokenizer), 18))
+        return _shortened(pieces[:17], more=len(pieces) > 17 or not (ended or count == len(tokens)))
     return []
+
+
+def pieces_of(ids: list[int], scored: list[bool], tokenizer: Tokenizer) -> Iterator[dict[str, Any]]:
+    """Each is some `text` or one special `token`, and is `scored` or not."""
+    done = ""
+    runs = itertools.groupby(range(len(ids)), lambda at: (scored[at], not tokenizer.token_bytes[ids[at]] and at + 1))
+    for (is_scored, special), places in runs:
+        stop = max(places) + 1
+        if special:
+            yield {"token": tokenizer.spell(ids[stop - 1]), "scored": is_scored}
+        else:  # With what came before, since a space may rest on that.
+            text, done = (whole := tokenizer.decode(ids[:stop]))[len(done) :], whole
+            yield {"text": text, "scored": is_scored}
+
+
+def by_scoring(pieces: list[dict[str, Any]]) -> Iterator[str]:
+    """A line for each stretch that is scored or is not. Text is in quotes, so it cannot pass for a token."""
+    for scored, same in itertools.groupby(pieces, lambda piece: piece["scored"]):
+        shown = (json.dumps(p["text"], ensure_ascii=False) if "text" in p else p.get("token", "...") for p in same)
+        yield f"{'[scored]' if scored else '[not scored]'} {' '.join(shown)}"
 
 
 def _shortened(pieces: list[dict[str, Any]], more: bool) -> list[dict[str, Any]]:
@@ -146,11 +154,8 @@ def _lines(account: dict[str, Any]) -> Iterator[str]:
         unused = f"; left out: {fields(taken['left_out'])}" * bool(taken["left_out"])
         yield f"  Field:       {fields([taken['text']])}{prompt}{unused}"
     yield from (f"  Note:        {note}" for note in account["notes"])
-    label = "Example:"
-    for scored, pieces in itertools.groupby(account["example"], lambda piece: piece["scored"]):
-        shown = (json.dumps(p["text"], ensure_ascii=False) if "text" in p else p.get("token", "...") for p in pieces)
-        yield f"  {label:12} {'[scored]' if scored else '[not scored]'} {' '.join(shown)}"
-        label = ""
+    for index, line in enumerate(by_scoring(account["example"])):
+        yield f"  {'' if index else 'Example:':12} {line}"
 
 
 def _some(names: list[str], count: int, between: str = ", ") -> str:

@@ -1,6 +1,7 @@
 """One trainer at a time: a lock on a local work directory, a renewed lease on a bucket."""
 
 import contextlib
+import fcntl
 import json
 import math
 import os
@@ -15,7 +16,7 @@ from etils import epath
 
 from gptjax.system import bucket, console
 from gptjax.system.errors import Error, require
-from gptjax.system.files import is_remote
+from gptjax.system.files import is_remote, names_in
 
 LEASE_SECONDS = 30.0
 
@@ -39,6 +40,22 @@ def claim(folder: epath.Path) -> Iterator[Callable[[], None]]:
         yield held.check
 
 
+def is_claimed(folder: epath.Path) -> bool:
+    """Whether a trainer is at work there. It writes nothing. A killed trainer's lease counts until it lapses."""
+    if not is_remote(folder):
+        with contextlib.suppress(OSError), open(folder / ".lock", "rb") as file:
+            try:
+                fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+            except BlockingIOError:
+                return True
+    if numbers := [int(name) for name in names_in(folder / ".leases") if name.isdecimal()]:
+        try:
+            return json.loads((folder / ".leases" / str(max(numbers))).read_bytes())["expires"] > time.time()
+        except (FileNotFoundError, ValueError, LookupError, TypeError):  # It is being renewed or taken over.
+            return True
+    return False
+
+
 class Lock:
     """The kernel drops it when its process dies. A lock by a file's existence would stay."""
 
@@ -60,7 +77,7 @@ class Lock:
     def _acquire(self) -> None:
         lock = filelock.FileLock(self._path, thread_local=False, fallback_to_soft=False)
         try:
-            self._locks.enter_context(lock.acquire(blocking=False))
+            self._locks.enter_context(lock.acquire(timeout=0.2))  # `is_claimed` holds it for an instant.
         except filelock.Timeout:
             raise _taken(self._folder, "") from None
         self._held = os.stat(self._path)
