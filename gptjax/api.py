@@ -75,12 +75,15 @@ def train(
     a callback, is raised once the step is saved. A loss that is not finite raises `Diverged`, and is not saved.
     """
     from gptjax.inference.measuring import measuring
+    from gptjax.research.inspection.closing import sum_up
     from gptjax.run.start import run
     from gptjax.storage.run.workdir import Workdir
 
     more = measuring(settings := build(Config, config), on_eval)
     with reaching(workdir):
-        return run(settings, Workdir(workdir), profile, on_log=on_log, more=more)
+        result = run(settings, Workdir(workdir), profile, on_log=on_log, more=more)
+    sum_up(workdir)
+    return result
 
 
 @overload

@@ -48,9 +48,12 @@ def run(args: argparse.Namespace) -> int:
     if args.json:
         print_json(dataclasses.asdict(result))
     elif jax.process_index() == 0:
+        from gptjax.research.inspection.closing import verdict
+
+        diverged = None if status else verdict(result.workdir)
         with contextlib.suppress(OSError):  # The status is the run's, whether or not anyone is left to read this.
-            print(console.printable(_summary(result)), flush=True)
-        if result.status == "finished" and not status and jax.process_count() == 1:
+            print(console.printable(_summary(result) + (f"\n{diverged}" if diverged else "")), flush=True)
+        if result.status == "finished" and not (status or diverged) and jax.process_count() == 1:
             _print_samples(config, result.workdir)
     return status
 

@@ -21,7 +21,7 @@ MANY_EPOCHS = 5
 HIGH_LOGIT = 100  # Runs diverge at about 10,000 (Wortsman et al., 2023), so this leaves time to act.
 _SETTLED = 10  # Losses that it takes to know their noise.
 _TOLD = 3  # Of each kind. Beyond, only the 10th, the 100th and so on, and any that is far worse.
-_SLOWER = "a lower optimizer.learning_rate or a longer optimizer.warmup_steps"
+SLOWER = "a lower optimizer.learning_rate or a longer optimizer.warmup_steps"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -60,7 +60,7 @@ def find_warnings(settings: dict[str, Any], record: dict[str, Any], lines: Itera
     for line in lines:
         watcher.read(line)
     if (finding := record.get("diverged")) and (step := re.search(r"at step (\d+)", str(finding))):
-        return [*watcher.found, RunWarning("blow_up", int(step[1]), f"{finding} Try {_SLOWER}.")]
+        return [*watcher.found, RunWarning("blow_up", int(step[1]), f"{finding} Try {SLOWER}.")]
     return watcher.found
 
 
@@ -158,7 +158,7 @@ class Watcher:
     def _blew_up(self, began: int, how: str) -> Iterator[RunWarning]:
         self._blown = True
         if self._count("blow_up"):
-            advice = f"Try {_SLOWER}; train.branch_from goes on from an earlier checkpoint."
+            advice = f"Try {SLOWER}; train.branch_from goes on from an earlier checkpoint."
             yield RunWarning("blow_up", began, f"The loss blew up at step {began:,}: {how}. {advice}")
 
     def _validation(self, step: int, line: Line) -> Iterator[RunWarning]:

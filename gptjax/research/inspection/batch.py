@@ -131,7 +131,7 @@ def _row(loader: TrainLoader, batch: Batch, step: int, index: int, sources: list
     source, spans = loader.origin(step, index)
     tokenizer, weights_T = loader.corpus.tokenizer, (batch.weights_BT[index] > 0).tolist()
     ids: list[int] = []
-    pieces = []
+    pieces: list[dict[str, Any]] = []
     for start, length in spans:
         stored_T = loader.corpus.sources[source].read(np.array([start]), length)[0]
         own, column = (stored_T & ~UNSCORED).tolist(), len(ids)

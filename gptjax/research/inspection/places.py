@@ -57,10 +57,11 @@ def find_in_files(source: Source, rows: list[list[str]], workdir: str) -> list[l
             with contextlib.suppress(Error), console.muted():  # The source may be gone.
                 for file, place, text in _matches(data, wanted, workdir):
                     found[text][file] = "" if file in found[text] else place  # A repeated text has no one line.
+    known = [source.file] if source.file else []
     places = (
         [file + place for text in row if len(found[text]) == 1 for file, place in found[text].items()] for row in rows
     )
-    return [list(dict.fromkeys(each)) or [source.file] * bool(source.file) for each in places]
+    return [list(dict.fromkeys(each)) or known for each in places]
 
 
 def _matches(data: DataConfig, wanted: set[str], workdir: str) -> Iterator[tuple[str, str, str]]:

@@ -108,7 +108,7 @@ def state_of(folder: PathLike) -> RunState:
     elif speed and status != "diverged":
         left = (steps - (step if running else resumes)) * run.tokens_per_step / speed
     every = run.settings["train.keep_every"] if type(run.settings["train.keep_every"]) is int else 0
-    diagnosed = next((line for line in reversed(lines) if layers_of(line)), {})
+    diagnosed: dict[str, Any] = next((line for line in reversed(lines) if layers_of(line)), {})
     return RunState(
         workdir=str(run.path),
         status=status,
