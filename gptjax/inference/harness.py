@@ -14,6 +14,7 @@ from typing import Any
 from unittest import mock
 
 import lm_eval.api.metrics
+import lm_eval.evaluator
 import numpy as np
 from lm_eval import simple_evaluate
 from lm_eval.api.instance import Instance
@@ -193,12 +194,17 @@ def _run(
 
 @contextlib.contextmanager
 def _contained() -> Iterator[None]:
-    """The harness prints, seeds the global generators, and would fork, which JAX's threads do not survive."""
+    """The harness prints, seeds the global generators, and would fork, which JAX's threads do not survive.
+
+    It would also run git and pip, for a record that is not kept.
+    """
+    unasked = dict.fromkeys(("get_git_commit_hash", "add_env_info"), lambda *_: None)
     with contextlib.ExitStack() as stack:
         stack.enter_context(contextlib.redirect_stdout(sys.stderr))
         stack.callback(random.setstate, random.getstate())
         stack.callback(np.random.set_state, np.random.get_state())
         stack.enter_context(scopes.entries(os.environ, {"DISABLE_MULTIPROC": "1"}))
+        stack.enter_context(scopes.entries(vars(lm_eval.evaluator), unasked))
         yield
 
 

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import json
+import math
 import reprlib
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
@@ -19,13 +20,14 @@ from gptjax.run.start import MoreTasks
 from gptjax.run.task import Step, Task, falls_on
 from gptjax.run.trainer import Trainer
 from gptjax.run.validation import validates_at
+from gptjax.run.warnings import USUAL
 from gptjax.storage.run.workdir import Workdir
 from gptjax.storage.stored import StoredModel, read_from
 from gptjax.system import console, hosts
 from gptjax.system.errors import Error, require
 
 OnEval = Callable[[LanguageModel, int], object]
-_OF_THE_LOG = ("step", "tokens_per_second", "mfu")
+_OF_THE_LOG = ("step", "tokens_per_second", "mfu", USUAL)
 # Some lines lack these, which are taken all the same where their setting is on.
 _OF_A_SETTING = {"samples": "sample_every", "layers": "diagnostics_every", "skipped": "skip_spikes"}
 
@@ -68,13 +70,16 @@ class Measuring(Task):
         self._prompts = usable_prompts(corpus.tokenizer, train.sample_prompts)
         if self._sample_every and (lost := [prompt for prompt in train.sample_prompts if prompt not in self._prompts]):
             console.warn(f"the tokenizer cannot spell {reprlib.repr(lost)} of train.sample_prompts. The rest are used.")
+        self._used = bool(on_eval or self._has_tasks or self._sample_every)
+        if self._used:
+            _require_room(trainer)
         if self._has_tasks:
             with _blaming_tasks():
                 _on_first(lambda: harness.rehearse(self._model(lambda *_: np.zeros(0))))
 
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:
-        if self._on_eval or self._has_tasks or self._sample_every:  # The one that `load` will give.
+        if self._used:  # The one that `load` will give.
             self._tokenizer = hosts.on_each(self._workdir.read_tokenizer)
         yield
 
@@ -134,7 +139,9 @@ class Measuring(Task):
         taken |= {name for name, key in _OF_A_SETTING.items() if extensions.setting(self._train, key)}
         figures = {}
         for name, value in returned.items():
-            require(isinstance(name, str) and name, f"on_eval returned the name {name!r}. Give each value a text.")
+            require(
+                isinstance(name, str) and name, f"on_eval returned the name {name!r}. Give each value a name, as text."
+            )
             require(name not in taken, f"on_eval returned {name!r}, which the run logs already. Choose another name.")
             try:
                 figures[name] = _plain(value)
@@ -151,6 +158,19 @@ class Measuring(Task):
             yield "  " + "  ".join(shown)
         for each in found["samples"] if "samples" in found and self._sample_every else ():
             yield f"  sample at step {number:,}:\n    " + (each["prompt"] + each["text"]).replace("\n", "\n    ")
+
+
+def _require_room(trainer: Trainer) -> None:
+    """A `LanguageModel` lies whole on one device, beside that device's share of the run's state."""
+    shares = (
+        math.prod(a.sharding.shard_shape(a.shape)) * a.dtype.itemsize for a in jax.tree.leaves(trainer.abstract_state)
+    )
+    needed, limit = 4 * trainer.parameters + sum(shares), trainer.layouts.limit
+    if limit and needed > limit:
+        raise Error(
+            f"train.sample_every, train.eval_tasks and on_eval copy the whole model to one device, which then needs "
+            f"{console.size(needed)} and has {console.size(limit)}. Leave them out, and measure the checkpoints."
+        )
 
 
 def _plain(value: Any) -> Any:

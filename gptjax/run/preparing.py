@@ -65,7 +65,11 @@ def prepare_for_branch(data: DataConfig, trunk: Workdir, out: PathLike | None, w
 def val_sets_for_run(config: Config, corpus: Corpus, workdir: Workdir) -> dict[str, str]:
     """Where each of `data.val_sets` is prepared. Every host calls this."""
     home = workdir.path if _needs_own_data(workdir) else None
-    return hosts.on_first(lambda: prepare_val_sets(config.data, corpus, home, workdir.path))
+    return (
+        hosts.on_first(lambda: prepare_val_sets(config.data, corpus, home, workdir.path))
+        if config.data.val_sets
+        else {}
+    )
 
 
 def _needs_own_data(workdir: Workdir) -> bool:

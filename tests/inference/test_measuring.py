@@ -121,6 +121,7 @@ def test_a_failure_of_on_eval_comes_after_the_save_and_the_log_loses_nothing(run
         ({"data.val_sets": ["a=missing.txt"]}, "val_sets, a: .*matches no file"),
         ({"data.val_sets": ["a=empty.txt"]}, "val_sets, a: There is no text"),
         ({"data.val_sets": ["a=foreign.txt"]}, "val_sets, a: The character 'Z'"),
+        ({"data.val_sets": "a=x,b=y"}, "several sets as a list"),
         ({"train.eval_tasks": ["piqa"]}, "eval_tasks: Tasks need lm-evaluation-harness"),
     ],
 )

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import re
 from collections.abc import Iterator
 
 from etils import epath
@@ -20,7 +21,7 @@ from gptjax.data.sources.splits import Splits, find_splits
 from gptjax.system.bucket import reaching
 from gptjax.system.console import note, warn
 from gptjax.system.errors import Error, Outage, require
-from gptjax.system.files import PathLike, as_path
+from gptjax.system.files import PathLike, as_path, is_remote
 
 FOLDER = "val_sets"
 
@@ -68,6 +69,8 @@ def _prepare(data: DataConfig, source: str, corpus: Corpus, home: epath.Path | N
             if is_sound(kept):
                 note(f"{source} cannot be read here, so the tokens that were made of it earlier are scored.")
                 return open_corpus(kept, own, tokenizer)
+        several = not is_remote(source) and re.search(r",\s*\w+=", source)
+        require(not several, f"""There is no {source}. Give several sets as a list: '["a=a.txt", "b=b.txt"]'.""")
         raise
     files = splits.validation or splits.left_out.get("the test split") or splits.train  # As `eval` chooses.
     if seen := _trained_on(files, source, data, job):
