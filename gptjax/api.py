@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any, overload
 
 from gptjax import data
@@ -31,9 +32,10 @@ def prepare(config: Any, out: PathLike | None = None, shard: tuple[int, int] | N
     settings = resolve(settings)
     corpus = data.prepare(settings.data, out=out, shard=shard, tokenizer=tokenizer, verify=True)
     corpus = data.explain(corpus, settings.data, settings.sequence_length)
-    if corpus.complete:  # Beside the data, they serve on a machine that lacks their text.
-        data.prepare_val_sets(settings.data, corpus, out if out and str(as_path(out)) == corpus.path else None)
-    return corpus
+    if not (corpus.complete and settings.data.val_sets):
+        return corpus
+    home = out if out and str(as_path(out)) == corpus.path else None  # They then serve where their text is gone.
+    return replace(corpus, account=corpus.account | {"val_sets": data.prepare_val_sets(settings.data, corpus, home)})
 
 
 def plan(
