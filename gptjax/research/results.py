@@ -5,12 +5,14 @@ import dataclasses
 import functools
 import itertools
 import json
+import sys
 from typing import Any
 
 from etils import epath
 
 from gptjax.config import Config, flatten
 from gptjax.config.earlier import EARLIER
+from gptjax.research.figures import Figures, sort_figures
 from gptjax.run.warnings import RunWarning, divergence, find_warnings
 from gptjax.storage.run.workdir import FORMAT_VERSION, Workdir, is_workdir
 from gptjax.system import console
@@ -40,6 +42,13 @@ class Run:
     """Whether its tokenizer loses text. It then has no `val_bpb`, whatever it logged."""
     raised: list[int]
     """The steps at which `train.steps` was raised."""
+    trunk: "Run | None" = None
+    """The run that it branched from, once a report has found that."""
+
+    @property
+    def branched_at(self) -> int:
+        """The last step that it has from a trunk; 0 if it is no branch."""
+        return self.record.get("branch", {}).get("step", 0)
 
     @property
     def data(self) -> dict[str, Any]:
@@ -68,6 +77,18 @@ class Run:
     @functools.cached_property
     def warnings(self) -> list[RunWarning]:
         return find_warnings(self.settings, self.record, self.metrics)
+
+    @functools.cached_property
+    def figures(self) -> Figures:
+        return sort_figures(self.metrics, self.settings["data.mixture"])
+
+    @property
+    def final_figures(self) -> dict[str, float | None]:
+        """Each number of a finished run's last line."""
+        if self.status != "finished":
+            return {}
+        numbers, end = self.figures.numbers.items(), self.metrics[-1]["step"]
+        return {name: series.last for name, series in numbers if series.steps[-1] == end}
 
     def final(self, metric: str) -> float | None:
         return self.metrics[-1].get(metric) if self.status == "finished" else None
@@ -113,6 +134,9 @@ def _read_run(path: epath.Path) -> Run:
         raise ValueError("a size is no whole number above 0")
     if type(record["data"]["fingerprint"]) is not str or type(settings["seed"]) is not int:
         raise TypeError("its seed or its data's fingerprint")
+    branch = record.get("branch", {"from": "", "step": 0})
+    if type(branch["from"]) is not str or type(branch["step"]) is not int or not 0 <= branch["step"] < 2**31:
+        raise TypeError("where it branched from")
     metrics, lossy = _read_metrics(path / "metrics.jsonl"), _is_lossy(path, record["data"].get("tokenizer"), settings)
     for line in metrics if lossy else ():
         line.pop("val_bpb", None)
@@ -144,7 +168,8 @@ def _read_metrics(path: epath.Path) -> list[dict[str, Any]]:
 
 def _parsed(text: bytes) -> dict[str, Any] | None:
     try:
-        line = {name: value for name, value in json.loads(text).items() if value is not None}
+        # Else each of a million lines would hold its own copy of the names.
+        line = {sys.intern(name): value for name, value in json.loads(text).items() if value is not None}
     except (ValueError, AttributeError, RecursionError):
         return None
     figures = [line[name] for name in _FIGURES if name in line]

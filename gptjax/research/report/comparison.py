@@ -16,10 +16,11 @@ from gptjax.system.errors import Error, did_you_mean, require
 METRICS = ("val_loss", "val_bpb")
 DATA = "data"  # Stands beside the settings, for the fingerprint of the prepared data.
 RAISED = "raised"  # And this, for when train.steps was raised: such a run is no seed of an ordinary one.
+BRANCHED = "branched"  # And this, for the step at which it left its trunk, which `train.branch_from` may not name.
 # Unless they were swept, these are shown only where nothing else tells two groups apart.
 _FOLLOWING = (
     *("model.num_kv_heads", "model.head_dim", "model.d_ff", "model.vocab_size", "train.sequence_length"),
-    *("optimizer.warmup_steps", "data.max_tokens", DATA),
+    *("optimizer.warmup_steps", "data.max_tokens", DATA, BRANCHED),
 )
 
 
@@ -74,6 +75,10 @@ class Comparison:
     """`val_loss`; with more than one tokenizer, `val_bpb`."""
     warnings: list[str]
 
+    @property
+    def runs(self) -> list[Run]:
+        return [run for group in self.groups for run in group.runs]
+
 
 def mean_and_error(values: Sequence[float]) -> tuple[float | None, float | None]:
     """The standard error of the mean needs two values."""
@@ -94,7 +99,9 @@ def compare(runs: list[Run], baseline: Mapping[str, Any] | None = None) -> Compa
     if baseline:
         _set_baselines(groups, baseline)
 
-    return Comparison(groups, keys, common_metric(runs), warnings + caveats(runs) + _mixed_code(runs))
+    return Comparison(
+        groups, keys, common_metric(runs), warnings + caveats(runs) + _mixed_sets(runs) + _mixed_code(runs)
+    )
 
 
 def sort_key(value: Any) -> tuple:
@@ -103,6 +110,7 @@ def sort_key(value: Any) -> tuple:
 
 def _values(run: Run, keys: list[str]) -> dict[str, Any]:
     settings = run.settings | {DATA: run.data["fingerprint"][:8], RAISED: run.raised_at}
+    settings[BRANCHED] = f"at step {run.branched_at}" if run.branched_at else None
     if settings["data.mixture"]:
         settings["data.source"] = None  # The mixture takes its place.
     return {key: settings[key] for key in keys if key in settings}
@@ -164,6 +172,16 @@ def _equal(stored: Any, asked: Any) -> bool:
         return float(stored) == float(asked)
     except (TypeError, ValueError, OverflowError):
         return shown(stored).lower().replace(" ", "") == shown(asked).lower().replace(" ", "")
+
+
+def _mixed_sets(runs: list[Run]) -> list[str]:
+    sources = collections.defaultdict(set)
+    for name, _, source in (entry.partition("=") for run in runs for entry in run.settings["data.val_sets"]):
+        sources[name.strip()].add(source)
+    mixed = ", ".join(name for name, found in sources.items() if len(found) > 1)
+    return [
+        f"the runs' data.val_sets give one name to different sources, whose losses may not compare: {mixed}."
+    ] * bool(mixed)
 
 
 def code_name(code: dict[str, Any]) -> str:

@@ -1,16 +1,21 @@
 """A report as one HTML file, which loads nothing and runs nothing."""
 
-import base64
-import html
-from collections.abc import Callable, Sequence
+import statistics
 from typing import Any
 
 from gptjax.research.report import drawing, plots
 from gptjax.research.report.comparison import Comparison
-from gptjax.research.results import shown
-from gptjax.system import console
+from gptjax.research.report.curves import AXES, group_name
+from gptjax.research.report.details import each_run, figure_cell
+from gptjax.research.report.markup import folded, sample, table, tag
+from gptjax.research.report.markup import image as _image
+from gptjax.research.results import Run, shown
 
 PAIRED = "Differences are paired by seed, and * marks an interval that leaves out zero."
+BRANCHES = "A branch's tokens and FLOPs count from its trunk's first step; own FLOPs are those since it left."
+MEASURED = ("val_loss/", "val_bpb/", "val_loss_by_source/", "eval/")
+_MOST_PANELS = 48  # Of each kind of figure.
+_MOST_UNFOLDED = 12  # Rows of warnings.
 POLICY = """\
 <meta http-equiv="Content-Security-Policy" content="default-src 'none'; img-src data:; style-src 'unsafe-inline'">
 <link rel="icon" href="data:,">"""
@@ -30,73 +35,98 @@ table { border-collapse: collapse; font-variant-numeric: tabular-nums; font-size
 th, td { padding: .3em .7em; text-align: left; border-bottom: 1px solid #dde1e6; vertical-align: top }
 th { border-bottom: 2px solid #1b1f24 } .short { white-space: nowrap } .best { font-weight: 600; background: #eef6fb }
 pre { white-space: pre-wrap; background: #f5f6f8; padding: .8em; margin: .4em 0 }
+details { border-top: 1px solid #dde1e6; padding: .45em 0 } summary { cursor: pointer }
+details details { border: 0 } summary span { color: #545d68; margin-left: .8em } summary .alarm { color: #b00020 }
+.step { display: flex; flex-wrap: wrap; gap: 0 .6em } .step p { width: 7em; margin-top: 1em }
+.step pre { flex: 1 1 18em; font-size: 12px; max-height: 14em; overflow-y: auto }
 </style>"""
 
 
 def render(
     title: str,
     comparison: Comparison,
-    table: tuple[list[str], list[list[str]]],
+    main: tuple[list[str], list[list[str]]],
     runs: list[dict[str, Any]],
     samples: list[tuple[str, list[tuple[str, str]] | str]],
 ) -> str:
     metric, groups = comparison.metric, comparison.groups
     best = min(groups, key=lambda group: group.mean(metric))
     ranked = sum(bool(group.by_seed(metric)) for group in groups)
-    parts = [_HEAD + _STYLE, _tag("title", title), _tag("h1", title)]
-    parts += [_tag("p", f"Warning: {warning}", "warning") for warning in comparison.warnings]
-    parts.append(_table(*table, best=groups.index(best) if ranked > 1 else None))
-    legend = f"{plots.AXES[metric]}: the mean over the seeds that finished."
-    if "95% interval" in table[0]:
-        legend += f" {PAIRED}"
-    parts.append(_tag("p", legend))
+    parts = [_HEAD + _STYLE, tag("title", title), tag("h1", title)]
+    parts += [tag("p", f"Warning: {warning}", "warning") for warning in comparison.warnings]
+    parts.append(table(*main, best=groups.index(best) if ranked > 1 else None))
+    parts.append(tag("p", " ".join([f"{AXES[metric]}: the mean over the seeds that finished.", *footnotes(main[0])])))
+    parts += _warnings(comparison.runs)
 
     bands = "Bands and bars are one standard error over seeds. Time counts the training steps only."
     bands += " The last validation may cover more text than the others."
     if len(groups) > len(drawing.COLOURS):
-        bands += f" Curves show the best {len(drawing.COLOURS)} groups."
-    if any(run.metrics for group in groups for run in group.runs):
-        parts += [_tag("h2", "Curves"), _tag("p", bands), _image(lambda: plots.curves(comparison), "Loss curves")]
+        bands += f" The best {len(drawing.COLOURS)} groups are in colour."
+    if any(run.trunk for run in comparison.runs):
+        bands += " A branch leaves its trunk at a ring, and goes on from the trunk's tokens, FLOPs and seconds."
+    if any(run.metrics for run in comparison.runs):
+        parts += [tag("h2", "Curves"), tag("p", bands), _image(lambda: plots.curves(comparison), "Loss curves")]
     if comparison.keys and ranked:
-        parts += [_tag("h2", "Settings"), _image(lambda: plots.settings(comparison), "Final loss by each setting")]
+        parts += [tag("h2", "Settings"), _image(lambda: plots.settings(comparison), "Final loss by each setting")]
 
-    parts += [_tag("h2", "Samples")] * bool(samples)
+    names = dict.fromkeys(name for run in comparison.runs for name in run.figures.numbers)
+    names = {name: None for name in names if name not in ("loss", "val_loss", "val_bpb")}
+    # A loss for each token does not compare across tokenizers, and a task's errors would double its panels.
+    apart = [n for n in names if (metric != "val_loss" and n.startswith("val_loss")) or _is_error(n)]
+    measured = [name for name in names if name.startswith(MEASURED) and name not in apart]
+    if measured:
+        parts += [tag("h2", "Validation sets and tasks"), *_finals(comparison, measured)]
+        parts += _panels(comparison, measured)
+    if others := [name for name in names if not name.startswith(MEASURED)]:
+        parts += [tag("h2", "Other figures"), *_panels(comparison, others)]
+
+    parts += [tag("h2", "Samples")] * bool(samples)
     for name, found in samples:
-        parts.append(_tag("h3", name))
-        if isinstance(found, str):
-            parts.append(_tag("p", found))
-        else:
-            parts += [f"<pre>{_tag('b', prompt)}{_text(text)}</pre>" for prompt, text in found]
+        parts.append(tag("h3", name))
+        parts += [tag("p", found)] if isinstance(found, str) else [sample(*pair) for pair in found]
 
-    columns = [key for key in ("folder", "seed", "status", "step", metric, "code", "message") if _any(runs, key)]
-    rows = [[_cell(run[key]) for key in columns] for run in runs]
-    return "\n".join([*parts, _tag("h2", "Runs"), _table(columns, rows), "</html>\n"])
+    keys = ("folder", "seed", "status", "step", "trunk", metric, "code", "message")
+    columns = [key for key in keys if any(run.get(key) not in (None, "") for run in runs)]
+    parts += [tag("h2", "Runs"), table(columns, ([_cell(run.get(key)) for key in columns] for run in runs))]
+    return "\n".join([*parts, *each_run(comparison.runs), "</html>\n"])
 
 
-def _any(runs: list[dict[str, Any]], key: str) -> bool:
-    return any(run[key] not in (None, "") for run in runs)
+def footnotes(header: list[str]) -> list[str]:
+    return [PAIRED] * ("95% interval" in header) + [BRANCHES] * ("own FLOPs" in header)
+
+
+def _warnings(runs: list[Run]) -> list[str]:
+    rows = [(run.path.name, f"{warning.step:,}", warning.text) for run in runs for warning in run.warnings]
+    listed = table(("run", "step", "warning"), rows)
+    if len(rows) > _MOST_UNFOLDED:
+        count = sum(bool(run.warnings) for run in runs)
+        listed = folded(tag("b", f"{len(rows):,} warnings, of {count} run{'s' * (count > 1)}"), [listed])
+    return [tag("h2", "Warnings"), listed] if rows else []
+
+
+def _is_error(name: str) -> bool:
+    return name.startswith("eval/") and "_stderr" in name
+
+
+def _finals(comparison: Comparison, names: list[str]) -> list[str]:
+    def mean(runs: list[Run], name: str) -> str:
+        found = [value for run in runs if (value := run.final_figures.get(name)) is not None]
+        return figure_cell(statistics.fmean(found)) if found else ""
+
+    groups, names = [group for group in comparison.groups if group.finished], names[:_MOST_PANELS]
+    rows = [[group_name(g)] * bool(comparison.keys) + [mean(g.finished, name) for name in names] for g in groups]
+    listed = table(["group"] * bool(comparison.keys) + names, rows)
+    heading = "At the last step, as means over the seeds that finished."
+    if len(rows) > _MOST_UNFOLDED:
+        return [folded(tag("span", heading), [listed])]
+    return [tag("p", heading), listed] if rows else []
+
+
+def _panels(comparison: Comparison, names: list[str]) -> list[str]:
+    drawn, more = names[:_MOST_PANELS], len(names) - _MOST_PANELS
+    picture = _image(lambda: plots.figures(comparison, drawn), ", ".join(drawn))
+    return [picture] + [tag("p", f"{more:,} more are not drawn. Each run lists its last values below.")] * (more > 0)
 
 
 def _cell(value: Any) -> str:
     return "" if value is None else f"{value:.4f}" if isinstance(value, float) else shown(value)
-
-
-def _text(text: str) -> str:
-    return html.escape(console.printable(text))
-
-
-def _tag(name: str, text: str, kind: str = "") -> str:
-    return f'<{name} class="{kind}">{_text(text)}</{name}>' if kind else f"<{name}>{_text(text)}</{name}>"
-
-
-def _table(header: Sequence[str], rows: Sequence[Sequence[str]], best: int | None = None) -> str:
-    lines = ["<tr>" + "".join(_tag("th", name).replace(".", ".<wbr>") for name in header)]
-    for index, row in enumerate(rows):
-        cells = "".join(_tag("td", cell, "short" if len(cell) < 50 else "") for cell in row)
-        lines.append(('<tr class="best">' if index == best else "<tr>") + cells)
-    return "\n".join(['<div class="scroll"><table>', *lines, "</table></div>"])
-
-
-def _image(draw: Callable[[], Any], description: str) -> str:
-    encoded = base64.b64encode(drawing.encode(draw)).decode()
-    return f'<img alt="{description}" src="data:image/svg+xml;base64,{encoded}">'

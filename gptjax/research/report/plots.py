@@ -1,4 +1,4 @@
-"""The figures of a report: loss curves, and the final loss against each setting."""
+"""The figures that compare groups: curves of the losses and of all else, and the final loss against each setting."""
 
 import collections
 import math
@@ -8,36 +8,47 @@ from typing import Any
 import numpy as np
 from matplotlib.figure import Figure
 
-from gptjax.research.report.comparison import Comparison, Group, mean_and_error, sort_key
-from gptjax.research.report.drawing import COLOURS, label_ticks
-from gptjax.research.results import Run, label, shown
-from gptjax.system import console
-
-AXES = {
-    "loss": "Training loss",
-    "val_loss": "Validation loss",
-    "val_bpb": "Validation bits per byte",
-    "tokens": "Tokens",
-    "flops": "FLOPs",
-    "seconds": "Seconds",
-}
-_MOST_POINTS = 50  # Of a curve. Longer logs are averaged down, which also calms the batches' noise.
+from gptjax.research.report.comparison import Comparison, mean_and_error, sort_key
+from gptjax.research.report.curves import AXES, draw_curves, settings_name
+from gptjax.research.report.drawing import ALARM, COLOURS, grid, plain
+from gptjax.research.results import shown
 
 
 def curves(comparison: Comparison) -> Figure:
     """The losses against tokens, FLOPs and time."""
-    logged = [line for group in comparison.groups for run in group.runs for line in run.metrics]
-    metrics = [comparison.metric] * any(comparison.metric in line for line in logged)
+    logged = {name for group in comparison.groups for run in group.runs for name in run.figures.numbers}
+    metrics = [comparison.metric] * (comparison.metric in logged)
     metrics += ["loss"] * (comparison.metric == "val_loss" or not metrics)  # It is in nats a token.
-    figure = Figure(figsize=(12, 3.1 * len(metrics) + 0.6), layout="constrained")
+    figure, lines = Figure(figsize=(12, 3.1 * len(metrics) + 0.6), layout="constrained"), {}
     for metric, row in zip(metrics, figure.subplots(len(metrics), 3, sharey="row", squeeze=False), strict=True):
-        for against, axes in zip(("tokens", "flops", "seconds"), row, strict=True):
-            lines = _draw_curves(axes, comparison, metric, against)
+        # The first sets the shared limits last, since it has every curve.
+        for against, axes in zip(("seconds", "flops", "tokens"), row[::-1], strict=True):
+            lines |= draw_curves(axes, comparison, metric, against)
         row[0].set_ylabel(AXES[metric])
-    if comparison.keys:
-        columns = max(1, 150 // (8 + max(len(name) for name in lines or [""])))
-        figure.legend(list(lines.values()), list(lines), loc="outside lower center", ncols=columns)
+    if comparison.keys or len(lines) > 1:
+        figure.legend(list(lines.values()), list(lines), loc="outside lower center", ncols=_columns(lines))
     return figure
+
+
+def figures(comparison: Comparison, names: list[str]) -> Figure:
+    """A panel for each of these numbers, against the step."""
+    (figure, panels), lines = grid(len(names)), {}
+    for name, axes in zip(names, panels, strict=True):
+        lines |= draw_curves(axes, comparison, name, "steps")
+        axes.set_title(plain(name, 38), loc="left", fontweight="bold", fontsize=9)
+    if comparison.keys or len(lines) > 1:  # It hangs below the panels, and the picture grows to hold it.
+        rows = math.ceil(len(lines) / _columns(lines)) * max((name.count("\n") + 1 for name in lines), default=0)
+        before, after = figure.get_figheight(), figure.get_figheight() + 0.2 * rows + 0.15
+        figure.set_figheight(after)
+        for axes in panels:
+            left, bottom, width, height = axes.get_position().bounds
+            axes.set_position((left, 1 - (1 - bottom) * before / after, width, height * before / after))
+        figure.legend(list(lines.values()), list(lines), loc="lower center", ncols=_columns(lines))
+    return figure
+
+
+def _columns(lines: dict[str, Any]) -> int:
+    return max(1, 150 // (8 + max(map(len, lines), default=0)))
 
 
 def settings(comparison: Comparison) -> Figure:
@@ -55,63 +66,15 @@ def summary(comparison: Comparison) -> Figure:
     keys = comparison.keys[:2]
     figure = Figure(figsize=(4.2 + 3.6 * len(keys), 3.3), layout="constrained")
     first, *others = figure.subplots(1, 1 + len(keys), squeeze=False)[0]
-    lines = _draw_curves(first, comparison, comparison.metric, "tokens")
+    lines = draw_curves(first, comparison, comparison.metric, "tokens")
     first.set_ylabel(AXES[comparison.metric])
-    if keys:
+    if keys or len(lines) > 1:
         _legend(first, lines)
     for axes, key in zip(others, keys, strict=True):
         _draw_setting(axes, comparison, key)
     if comparison.warnings:  # This figure travels without its report.
-        figure.suptitle("These runs may not compare: see the report's warnings.", color="#b00020", fontsize=9)
+        figure.suptitle("These runs may not compare: see the report's warnings.", color=ALARM, fontsize=9)
     return figure
-
-
-def _draw_curves(axes: Any, comparison: Comparison, metric: str, against: str) -> dict[str, Any]:
-    """Returns each group's line by its name."""
-    started = [group for group in comparison.groups if any(run.metrics for run in group.runs)]
-    best = sorted(started, key=lambda group: group.mean(comparison.metric))[: len(COLOURS)]
-    lines, late, ends = {}, [], []
-    for group, colour in zip((group for group in comparison.groups if group in best), COLOURS, strict=False):
-        x, mean, error = _curve(group, metric, against)
-        if len(x):
-            (line,) = axes.plot(x, mean, color=colour, linewidth=1.4, marker="o" if len(x) < 15 else "", markersize=3)
-            axes.fill_between(x, mean - error, mean + error, color=colour, alpha=0.22, linewidth=2 * (len(x) == 1))
-            lines[_name(group.overrides)] = line
-            late += list((mean + error)[x >= x[-1] / 10])
-            ends.append(x[-1])
-    if late and axes.dataLim.y1 > max(late) > axes.dataLim.y0:  # The first steps would flatten all the rest.
-        axes.set_ylim(axes.dataLim.y0 - (margin := (max(late) - axes.dataLim.y0) / 20), max(late) + margin)
-    costs = [group.tokens * group.parameters for group in best if group.parameters]
-    if ends and costs and max(costs) >= 8 * min(costs):  # Else the small runs would be lost in a corner.
-        axes.set_xscale("log")
-        axes.set_xlim(max(axes.dataLim.x0, min(ends) / 10) / 1.2, max(ends) * 1.2)
-    label_ticks(axes.xaxis, console.quantity if against == "tokens" else "{:.3g}".format)
-    axes.set_xlabel(AXES[against])
-    return lines
-
-
-def _curve(group: Group, metric: str, against: str) -> np.ndarray:
-    """Rows of the position, the mean and its standard error, over the seeds that have come so far."""
-    seeds = collections.defaultdict(list)
-    for run in (run for run in group.runs if run.status != "diverged"):
-        stretches = collections.defaultdict(list)
-        for line, x in zip(run.metrics, _positions(run, against), strict=True):
-            if metric in line and np.isfinite(x):
-                stretches[-(-line["step"] * _MOST_POINTS // run.settings["train.steps"])].append((x, line[metric]))
-        for stretch, values in stretches.items():
-            seeds[stretch].append(np.mean(values, axis=0))
-    points = []
-    for stretch in sorted(seeds):
-        x, y = np.array(seeds[stretch]).T
-        points.append((x.mean(), y.mean(), y.std(ddof=1) / math.sqrt(len(y)) if len(y) > 1 else 0))
-    return np.array(points).reshape(-1, 3).T
-
-
-def _positions(run: Run, against: str) -> np.ndarray:
-    tokens = np.array([line["step"] for line in run.metrics], np.float64) * run.tokens_per_step
-    if against == "seconds":
-        return np.cumsum(np.diff(tokens, prepend=0) / [line.get("tokens_per_second") or np.nan for line in run.metrics])
-    return tokens * (run.record.get("flops_per_token", 0) if against == "flops" else 1)
 
 
 def _draw_setting(axes: Any, comparison: Comparison, key: str) -> None:
@@ -130,10 +93,10 @@ def _draw_setting(axes: Any, comparison: Comparison, key: str) -> None:
         x = places[shown(group.overrides[key])]
         mean, error = mean_and_error(list(group.by_seed(comparison.metric).values()))
         if mean is not None:
-            series[_name({k: v for k, v in group.overrides.items() if k in free})].append((x, mean, error or 0))
+            series[settings_name({k: v for k, v in group.overrides.items() if k in free})].append((x, mean, error or 0))
         if any(run.status == "diverged" for run in group.runs):
-            axes.plot(x, 0.98, "x", color="#b00020", transform=axes.get_xaxis_transform(), clip_on=False)
-            axes.set_title("× a run diverged", loc="right", color="#b00020", fontsize=8)
+            axes.plot(x, 0.98, "x", color=ALARM, transform=axes.get_xaxis_transform(), clip_on=False)
+            axes.set_title("× a run diverged", loc="right", color=ALARM, fontsize=8)
     bars = []
     for index, points in enumerate(series.values()):
         style = {"color": COLOURS[index % len(COLOURS)], "marker": "o", "markersize": 4, "capsize": 3}
@@ -143,23 +106,13 @@ def _draw_setting(axes: Any, comparison: Comparison, key: str) -> None:
     low, high = min(places.values(), default=0), max(places.values(), default=0)
     if numeric and low > 0 and high >= 4 * low:
         axes.set_xscale("log")
-    axes.set_xticks(list(places.values()), [_short(name, 24) for name in places], rotation=45 * (len(places) > 7))
+    axes.set_xticks(list(places.values()), [plain(name, 24) for name in places], rotation=45 * (len(places) > 7))
     axes.minorticks_off()
     axes.margins(0.08)
-    axes.set(xlabel=_short(key, 60), ylabel=AXES[comparison.metric])
+    axes.set(xlabel=plain(key, 60), ylabel=AXES[comparison.metric])
 
 
 def _legend(axes: Any, lines: dict[str, Any]) -> None:
     """Long names are wrapped, and never squeeze the axes."""
     names = [textwrap.fill(name, 48, max_lines=3) for name in lines]
     axes.legend(list(lines.values()), names, fontsize=7).set_in_layout(False)
-
-
-def _name(overrides: dict[str, Any]) -> str:
-    return textwrap.fill(console.printable(label(overrides, short=True)), 80, max_lines=3)
-
-
-def _short(text: str, most: int) -> str:
-    """Its end, which is what tells paths apart."""
-    text = console.printable(text)
-    return text if len(text) <= most else f"…{text[1 - most :]}"

@@ -6,10 +6,14 @@ import io
 from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
+
 from gptjax.research.outputs import write_own
 from gptjax.research.report import drawing, page, plots
 from gptjax.research.report.comparison import METRICS, Comparison, Group, codes, compare, mean_and_error
-from gptjax.research.results import find_runs, label, shown
+from gptjax.research.report.lineage import flops_at, origin, own_seconds, with_trunks
+from gptjax.research.results import Run, find_runs, label, shown
+from gptjax.run.warnings import RunWarning
 from gptjax.system import console
 from gptjax.system.bucket import reaching
 from gptjax.system.errors import Error, require, require_count
@@ -17,6 +21,8 @@ from gptjax.system.files import PathLike, as_path
 
 STATUSES = ("finished", "diverged", "failed", "unfinished")
 _LARGEST_SAMPLED = 1e9  # Parameters. A report should not need a large machine.
+_MOST_WARNINGS = 20  # Of the runs' own, in the terminal.
+_OF_A_STEP = ("loss", "learning_rate", "grad_norm", "tokens_per_second", "mfu")  # The last says little of its run.
 _MARKS = {  # By which a file is known to be an earlier report's.
     "report.csv": b'"runs","finished","diverged","failed","unfinished","parameters","tokens","flops"',
     "runs.csv": b'"seed","status","step","steps","parameters","tokens","val_loss","val_bpb","code"',
@@ -29,9 +35,15 @@ class Report:
     groups: list[dict[str, Any]]
     """For each group of seeds, the fields that `--json` prints."""
     warnings: list[str]
+    """About the comparison."""
     page: str | None
     """The path of the HTML file, if that could be written."""
     comparison: Comparison
+
+    @property
+    def run_warnings(self) -> dict[str, list[RunWarning]]:
+        """What went wrong within each run that has any, by its folder's name."""
+        return {run.path.name: run.warnings for run in self.comparison.runs if run.warnings}
 
     def plot(self, path: PathLike) -> None:
         """Saves the validation curves beside the loss against the swept settings, as .png, .svg or .pdf."""
@@ -39,15 +51,18 @@ class Report:
 
     def __repr__(self) -> str:
         header, rows = _table(self.comparison, self.groups)
-        return console.table(header, rows) + f"\n\n{page.PAIRED}" * ("95% interval" in header)
+        return "\n\n".join([console.table(header, rows), *page.footnotes(header)])
 
 
 def make_report(workdir: PathLike, baseline: Mapping[str, Any] | None, samples: int) -> Report:
     require_count("--samples", samples, least=0)
     with reaching(workdir):
-        folder, comparison = as_path(workdir), compare(find_runs(workdir), baseline)
+        folder, (found, gone) = as_path(workdir), with_trunks(find_runs(workdir))
+    comparison = compare(found, baseline)
+    comparison.warnings.extend(gone)
     for warning in comparison.warnings:
         console.warn(warning)
+    _tell_warnings(comparison.runs)
     groups, runs = summarize(comparison), _run_fields(comparison)
     html = page.render(folder.name, comparison, _table(comparison, groups), runs, _samples(comparison, samples))
     contents = _csv(comparison.keys, groups), _csv(comparison.keys, runs), html.encode(errors="replace")
@@ -66,15 +81,38 @@ def make_report(workdir: PathLike, baseline: Mapping[str, Any] | None, samples: 
     return Report(groups, comparison.warnings, path, comparison)
 
 
+def _tell_warnings(runs: list[Run]) -> None:
+    """The gravest first. Runs that have the same one, as seeds have of their epochs, share a line."""
+    names: dict[RunWarning, list[str]] = {}
+    for run in runs:
+        for warning in run.warnings:
+            names.setdefault(warning, []).append(run.path.name)
+    for warning in sorted(names, key=lambda warning: warning.kind != "blow_up")[:_MOST_WARNINGS]:
+        first, *others = names[warning]
+        console.warn(f"in {first}{f' and {len(others)} more' * bool(others)}: {warning.text}")
+    if len(names) > _MOST_WARNINGS:
+        console.note(f"The page has {len(names) - _MOST_WARNINGS:,} more warnings.")
+
+
 def summarize(comparison: Comparison) -> list[dict[str, Any]]:
     with_baseline = any(group.baseline for group in comparison.groups)
-    return [_fields(group, comparison.metric, with_baseline) for group in comparison.groups]
+    groups = [_fields(group, comparison.metric, with_baseline) for group in comparison.groups]
+    if any(run.branched_at for run in comparison.runs):
+        for fields, group in zip(groups, comparison.groups, strict=True):
+            run = max(group.runs, key=lambda run: run.branched_at)
+            fields |= {"branch_step": run.branched_at or None, "own_flops": _own_flops(run) or None}
+    return groups
+
+
+def _own_flops(run: Run) -> int:
+    return int(flops_at(run, run.settings["train.steps"]) - flops_at(run, run.branched_at))
 
 
 def _fields(group: Group, metric: str, with_baseline: bool) -> dict[str, Any]:
-    statuses, per_token = [run.status for run in group.runs], group.recorded("flops_per_token")
+    statuses = [run.status for run in group.runs]
+    flops = max(int(flops_at(run, run.settings["train.steps"])) for run in group.runs)
     fields = {"overrides": group.overrides, "runs": len(statuses)} | {key: statuses.count(key) for key in STATUSES}
-    fields |= {"parameters": group.parameters, "tokens": group.tokens, "flops": per_token and per_token * group.tokens}
+    fields |= {"parameters": group.parameters, "tokens": group.tokens, "flops": flops or None}
     for name in METRICS:
         fields[f"{name}_mean"], fields[f"{name}_sem"] = mean_and_error(list(group.by_seed(name).values()))
     # A loss from the middle of a schedule would pull the mean up, so runs in progress stand apart from it.
@@ -87,14 +125,31 @@ def _fields(group: Group, metric: str, with_baseline: bool) -> dict[str, Any]:
 
 
 def _run_fields(comparison: Comparison) -> list[dict[str, Any]]:
-    return [
+    rows = [
         {"overrides": group.overrides, "seed": run.settings["seed"], "status": run.status}
         | {"step": run.metrics[-1]["step"] if run.metrics else 0, "steps": run.settings["train.steps"]}
         | {"parameters": group.parameters, "tokens": run.tokens, **{name: run.final(name) for name in METRICS}}
         | {"code": "; ".join(codes(run).values()), "folder": run.path.name, "message": run.message or run.raising}
+        | _history(run)
         for group in comparison.groups
         for run in group.runs
     ]
+    taken = {*comparison.keys, *rows[0]}
+    for row, run in zip(rows, comparison.runs, strict=True):
+        finals = {name: value for name, value in run.final_figures.items() if name not in (*_OF_A_STEP, *METRICS)}
+        row |= {f"logged/{name}" if name in taken else name: value for name, value in finals.items()}
+    return rows
+
+
+def _history(run: Run) -> dict[str, Any]:
+    seconds = float(own_seconds(run, np.array([run.metrics[-1]["step"] if run.metrics else 0]))[0])
+    return {
+        "trunk": origin(run),
+        "own_tokens": run.tokens - run.branched_at * run.tokens_per_step,
+        "own_seconds": seconds if np.isfinite(seconds) else None,
+        "skipped_steps": len(run.figures.skipped),
+        "warnings": "; ".join(f"{warning.kind} at step {warning.step}" for warning in run.warnings),
+    }
 
 
 def _table(comparison: Comparison, groups: list[dict[str, Any]]) -> tuple[list[str], list[list[str]]]:
@@ -107,7 +162,8 @@ def _table(comparison: Comparison, groups: list[dict[str, Any]]) -> tuple[list[s
         row = {key: shown(group["overrides"].get(key, "")) for key in comparison.keys}
         row |= {"runs": str(group["runs"]), **{key: str(group[key] or "") for key in STATUSES[1:]}}
         row |= {"parameters": figure(group["parameters"], ","), "tokens": console.quantity(group["tokens"])}
-        row |= {"FLOPs": figure(group["flops"], ".2e"), metric: figure(group[f"{metric}_mean"])}
+        row |= {"FLOPs": figure(group["flops"], ".2e"), "own FLOPs": figure(group.get("own_flops"), ".2e")}
+        row[metric] = figure(group[f"{metric}_mean"])
         row["std. error"] = figure(group[f"{metric}_sem"])
         row["val_loss, not compared"] = "" if row[metric] else figure(group["val_loss_mean"])
         if "baseline" in group:
@@ -131,7 +187,7 @@ def _csv(keys: list[str], rows: list[dict[str, Any]]) -> bytes:
         # A spreadsheet would run such text as a formula.
         return f"'{text}" if text.lstrip().startswith(("=", "+", "-", "@")) else text
 
-    file, names = io.StringIO(), [name for name in rows[0] if name != "overrides"]
+    file, names = io.StringIO(), list({name: None for row in rows for name in row if name != "overrides"})
     writer = csv.writer(file, quoting=csv.QUOTE_NONNUMERIC)
     writer.writerow(map(cell, [*keys, *names]))
     writer.writerows(map(cell, [*map(row["overrides"].get, keys), *map(row.get, names)]) for row in rows)
