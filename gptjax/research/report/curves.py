@@ -3,6 +3,7 @@
 import collections
 import math
 import textwrap
+from pathlib import PurePosixPath
 from typing import Any
 
 import numpy as np
@@ -64,19 +65,22 @@ def draw_curves(axes: Any, comparison: Comparison, name: str, against: str) -> d
 
 
 def group_name(group: Group) -> str:
-    if not (trunks := {origin(run) for run in group.runs} - {None}):
-        return settings_name({key: value for key, value in group.overrides.items() if not _of_branching(key, value)})
-    rest = {key: value for key, value in group.overrides.items() if key not in ("train.branch_from", BRANCHED)}
-    source = trunks.pop() if len(trunks) == 1 else f"step {group.runs[0].branched_at}"
-    return settings_name(rest, f"from {source}")
+    run, trunks = group.runs[0], {origin(run) for run in group.runs if run.branched_at}
+    own = {key: value for key, value in group.overrides.items() if key not in ("train.branch_from", BRANCHED)}
+    # Outside a sweep, a trunk and its branches are known by the names that their owner gave them.
+    named = len(group.runs) == 1 and not run.overrides and (trunks or own != group.overrides)
+    source = f"from {trunks.pop() if len(trunks) == 1 else f'step {run.branched_at}'}" if trunks else ""
+    before = ", ".join(filter(None, [run.path.name if named else "", source]))
+    return _wrapped(": ".join(filter(None, [before, label(own, short=True)])) or "from the start")
 
 
-def _of_branching(key: str, value: Any) -> bool:
-    return key in ("train.branch_from", BRANCHED) and value is None
+def settings_name(overrides: dict[str, Any]) -> str:
+    trunk = overrides.get("train.branch_from")
+    short = {"train.branch_from": PurePosixPath(trunk).name} if isinstance(trunk, str) else {}
+    return _wrapped(label(overrides | short, short=True))
 
 
-def settings_name(overrides: dict[str, Any], more: str = "") -> str:
-    name = ", ".join(filter(None, [label(overrides, short=True), more])) or "from the start"
+def _wrapped(name: str) -> str:
     return textwrap.fill(plain(name), 80, max_lines=3)
 
 
@@ -94,8 +98,8 @@ def _frame(axes: Any, name: str, against: str, curves: list[tuple[Run, np.ndarra
         guessing = max(math.log(run.data.get("vocab_size") or 1) for run, _ in curves)
         low, high = min((mean - error).min() for _, (_, mean, error) in curves), max(map(np.max, late))
         if min(map(np.max, late)) < BLOWN_UP * guessing:
-            high = min(high, BLOWN_UP * guessing)
-        if high > 30 * low > 0 and high > BLOWN_UP * guessing:
+            high = min(high, 2 * BLOWN_UP * guessing)
+        if high > 30 * low > 0 and high > 2 * BLOWN_UP * guessing:
             scale_to(axes, np.array([low, high]))
         elif axes.dataLim.y1 > high > low:
             axes.set_ylim(low - (high - low) / 20, high + (high - low) / 20)

@@ -96,7 +96,11 @@ def footnotes(header: list[str]) -> list[str]:
 
 
 def _warnings(runs: list[Run]) -> list[str]:
-    rows = [(run.path.name, f"{warning.step:,}", warning.text) for run in runs for warning in run.warnings]
+    rows = [
+        (run.path.name, f"{warning.step:,}", warning.text)
+        for run in runs
+        for warning in sorted(run.warnings, key=lambda warning: warning.step)
+    ]
     listed = table(("run", "step", "warning"), rows)
     if len(rows) > _MOST_UNFOLDED:
         count = sum(bool(run.warnings) for run in runs)
