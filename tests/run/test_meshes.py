@@ -12,6 +12,7 @@ import pytest
 from runs import finish, metrics, spawn, spawn_hosts, wait_for_step
 
 import gptjax
+from gptjax.run.charts import flattened
 from gptjax.system.files import as_path
 
 slow = pytest.mark.slow
@@ -57,6 +58,17 @@ def test_muon_on_split_matrices_agrees_with_one_device(flags, train, tmp_path):
     train(tmp_path / "one", optimizer__name="muon")
     finish(spawn(*flags(tmp_path / "eight", *CUBE, "--config.optimizer.name=muon"), devices=8))
     assert_same_run(tmp_path / "eight", tmp_path / "one")
+
+
+@slow
+def test_two_hosts_measure_the_layers_and_skip_the_steps_that_one_device_does(flags, train, tmp_path):
+    settings = {"diagnostics_every": 4, "skip_spikes": 0.01, "microbatch_size": 1}
+    train(tmp_path / "one", **{f"train__{key}": value for key, value in settings.items()})
+    more = [f"--config.train.{key}={value}" for key, value in settings.items()]
+    finish(*spawn_hosts(*flags(tmp_path / "four", "--config.mesh.fsdp=2", *more)))
+    found, expected = ([flattened(line) for line in metrics(tmp_path / name)] for name in ("four", "one"))
+    assert found == [pytest.approx(line, rel=1e-3) for line in expected]
+    assert any("skipped" in line for line in found) and "layers/attention_logit_max/1" in found[3]
 
 
 @slow
