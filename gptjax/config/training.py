@@ -112,9 +112,9 @@ class TrainConfig(Extensible):
     keep_every: int = 0
     """Steps between checkpoints that are never pruned; 0 for none."""
     diagnostics_every: int = 0
-    """Steps between lines of metrics with figures for each layer; 0 for none."""
+    """Steps between diagnostics for each layer, logged as `layers`; 0 for none."""
     skip_spikes: float | None = None
-    """Skip an update whose loss or gradient norm lies this many deviations above its recent values."""
+    """Skip an update whose loss or gradient norm lies this many deviations above its recent values. Try 6."""
     eval_tasks: tuple[str, ...] = ()
     """Tasks of lm-evaluation-harness to run at each validation: names, or YAML files."""
     sample_every: int = 0

@@ -22,12 +22,12 @@ def gauge_output(block: Part, y_BTD: jax.Array) -> jax.Array:
 
 
 def gauge_logits(attention: Part, q_BTHE: jax.Array, k_BSKE: jax.Array, unless_gauged: bool = False) -> None:
-    """Notes the highest logit of all the block's attentions."""
+    """Notes the highest logit of all the block's attentions, for every row alike: an attention may regroup them."""
     mark, marks = ("gauge", attention._dotted(None)), attention.place.names
     if _wanted(attention) and not (unless_gauged and mark in marks):
         marks.add(mark)
-        largest_B = largest_logit(*jax.lax.stop_gradient((q_BTHE, k_BSKE)), attention.place.mask)
-        attention._send(GAUGES, "logit", jnp.maximum(largest_B, _largest_so_far(attention)))
+        largest = largest_logit(*jax.lax.stop_gradient((q_BTHE, k_BSKE)), attention.place.mask).max()
+        attention._send(GAUGES, "logit", jnp.maximum(largest, _largest_so_far(attention)))
 
 
 def _largest_so_far(part: Part) -> jax.Array:

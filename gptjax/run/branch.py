@@ -1,13 +1,17 @@
 """A branch's first start, which takes the trunk's state. From its first checkpoint on, it resumes as any run does."""
 
+import contextlib
+import json
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
 import jax
+import numpy as np
 
 from gptjax.config import Config, extensions
 from gptjax.config.schema import fitted_warmup
 from gptjax.data import Corpus
+from gptjax.run.metrics import unpacked
 from gptjax.run.resume import as_stored
 from gptjax.run.schedule import Schedule, first_difference
 from gptjax.run.source import fingerprint, open_source
@@ -18,7 +22,7 @@ from gptjax.system import console, hosts
 from gptjax.system.bucket import reaching
 from gptjax.system.errors import Error, require
 from gptjax.system.files import as_path
-from gptjax.training.spikes import nothing_recent
+from gptjax.training.spikes import judge, nothing_recent
 from gptjax.training.step import State
 
 if TYPE_CHECKING:
@@ -51,12 +55,28 @@ class Fork:
         """The checkpoint's, without the trunk's log. Only the branch's own steps are ranked."""
         return self.trunk.checkpoints.notes(self.step) | {"score": None, "unlogged": None, "log": None}
 
-    def state(self, trainer: Trainer) -> State:
+    def state(self, trainer: Trainer, corpus: Corpus) -> State:
+        """What `train.skip_spikes` compares with goes along, unless the branch's losses are of another kind."""
         state = self.trunk.checkpoints.restore_newest(self._like(trainer), [self.step])[1]
-        if trainer.shardings.recent and not state.recent:
-            fresh = jax.jit(lambda: nothing_recent(trainer.config.train), out_shardings=trainer.shardings.recent)
-            return state._replace(recent=fresh())
-        return state
+        alike = corpus.fingerprint == self.trunk.read_record()["data"]["fingerprint"]
+        alike &= not self.changed.keys() & {"train.batch_size", "train.sequence_length", "train.objective"}
+        if not trainer.shardings.recent or (state.recent and alike):
+            return state
+        figures_N2 = self._logged_figures() if alike else np.zeros((0, 2), np.float32)
+
+        def recall() -> Any:
+            train = trainer.config.train
+            return jax.lax.scan(lambda r, new_2: judge(train, r, *new_2)[::-1], nothing_recent(train), figures_N2)[0]
+
+        return state._replace(recent=jax.jit(recall, out_shardings=trainer.shardings.recent)())
+
+    def _logged_figures(self) -> np.ndarray:
+        """The losses and gradient norms in the trunk's log, so that a branch can skip a spike at its first step."""
+        copy, found = self.trunk.checkpoints.notes(self.step).get("log"), []
+        for text in unpacked(copy).splitlines()[-1000:] if copy else ():
+            with contextlib.suppress(ValueError, KeyError, TypeError):  # No target was scored, or the line is damaged.
+                found.append([float(json.loads(text)[name]) for name in ("loss", "grad_norm")])
+        return np.array(found, np.float32).reshape(-1, 2)
 
     def _like(self, trainer: Trainer) -> State:
         """Only a trunk with `train.skip_spikes` has stored its recent losses."""

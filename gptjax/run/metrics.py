@@ -28,7 +28,7 @@ def rewind(workdir: Workdir, step: int, copy: str | None) -> bytes:
     if copy is None:
         content = b"".join(line + b"\n" for line in found.splitlines() if _step_of(line) <= step)
     else:
-        content = zlib.decompress(base64.b64decode(copy))
+        content = unpacked(copy)
     if found == content:
         return content
     kept, lines = set(content.splitlines()), found.splitlines()
@@ -39,6 +39,10 @@ def rewind(workdir: Workdir, step: int, copy: str | None) -> bytes:
         console.note(f"The log lacked lines ({len(missing):,}), which come back from the checkpoint's copy.")
     write_atomic(path, content)
     return content
+
+
+def unpacked(copy: str) -> bytes:
+    return zlib.decompress(base64.b64decode(copy))
 
 
 class MetricsLog:

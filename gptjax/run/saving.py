@@ -106,7 +106,10 @@ class Saving(Task):
         if step.number == self._stored:
             checkpoints.amend(step.number, notes)
         else:
-            checkpoints.save(step.number, step.state.stored, notes, train.keep_checkpoints, train.keep_best, self._kept)
+            # Weights that gave no finite step may be ruined, and must not displace sound ones.
+            doubtful = step.metrics.get("skipped") is True and None in (notes["loss"], step.metrics["grad_norm"])
+            keep = step.number + 1 if doubtful else train.keep_checkpoints
+            checkpoints.save(step.number, step.state.stored, notes, keep, train.keep_best, self._kept)
         if to_the_end:
             checkpoints.wait()
             self._stored = step.number

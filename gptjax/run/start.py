@@ -50,7 +50,7 @@ def run(
             start, state = workdir.checkpoints.restore_newest(trainer.abstract_state.stored, saved, set_aside=True)
             notes, fork = workdir.checkpoints.notes(start), None
         elif fork:
-            start, state, notes = fork.step, fork.state(trainer), fork.notes()
+            start, state, notes = fork.step, fork.state(trainer, corpus), fork.notes()
         taken, copy = notes.get("unlogged"), notes.get("log")
         steps = range(start + (not taken), min(train.stop_after or train.steps, train.steps) + 1)
         if not steps:

@@ -102,7 +102,21 @@ def test_junk_is_skipped_and_logged_and_alike_after_a_resume(train, unbroken, ju
     assert parts == [(step, whole[step - 1]["loss"]) for step in (1, 10, 15, 16, 18, 20)]
 
 
+@pytest.mark.slow
 def test_a_run_that_is_never_finite_again_diverges(train, junk, tmp_path):
     junk |= dict.fromkeys(range(3, 21), np.nan)
     with pytest.raises(gptjax.Diverged, match="loss is nan at step 13"):
-        train(tmp_path, train__skip_spikes=6)
+        train(tmp_path, train__skip_spikes=6, train__checkpoint_every=2, train__keep_checkpoints=1, train__eval_every=0)
+    assert Workdir(tmp_path).checkpoints.steps()[0] == 2  # The last that is known to be sound.
+
+
+@pytest.mark.slow
+def test_a_branch_judges_by_its_trunks_steps_unless_its_batches_are_of_another_kind(train, junk, tmp_path):
+    junk[15] = -1
+    train(tmp_path / "trunk", train__keep_every=14)
+    train(tmp_path / "whole", train__skip_spikes=6, train__keep_every=14)
+    train(tmp_path / "branch", train__skip_spikes=6, train__branch_from=f"{tmp_path / 'trunk'}@14")
+    assert metrics(tmp_path / "branch")[0]["skipped"]
+    assert learned(tmp_path / "branch", 20) == learned(tmp_path / "whole", 20)
+    train(tmp_path / "other", train__skip_spikes=6, train__branch_from=f"{tmp_path / 'whole'}@14", train__batch_size=4)
+    assert not any("skipped" in line for line in metrics(tmp_path / "other"))
