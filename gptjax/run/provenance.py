@@ -13,7 +13,7 @@ from typing import Any
 import jax
 
 from gptjax.config import Config, extensions
-from gptjax.data import Corpus
+from gptjax.data import TrainLoader
 from gptjax.data.corpus import digest
 from gptjax.data.preparation.choice import tokenizer_to_store
 from gptjax.run.branch import Fork
@@ -29,7 +29,7 @@ _NAMED = ("tokenizer", "vocab_size")
 
 def record_start(
     trainer: Trainer,
-    corpus: Corpus,
+    loader: TrainLoader,
     workdir: Workdir,
     step: int,
     frozen: dict[str, str],
@@ -37,7 +37,7 @@ def record_start(
     fork: Fork | None = None,
 ) -> None:
     """`asked` is the config before it was made to name the tokenizer in use."""
-    resumed = workdir.holds_run()
+    resumed, corpus = workdir.holds_run(), loader.corpus
     earlier = (workdir.read_record() if resumed else {}) | (fork.record(trainer.config, corpus) if fork else {})
     packages = ("jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "numpy", "sentencepiece")
     start: dict[str, Any] = {
@@ -61,6 +61,7 @@ def record_start(
         "parameters": trainer.parameters,
         "flops_per_token": trainer.flops_per_token,
         "data": {**corpus.summary(), **fingerprints, "in_workdir": in_workdir},
+        "epochs": loader.epochs(trainer.config.train.steps),
         "frozen_models": frozen,
         "starts": [*earlier.get("starts", []), start],
     }

@@ -66,7 +66,7 @@ def run(
         frozen = resume.frozen_fingerprints(state)
         if saved:
             hosts.on_first(lambda: resume.require_same_frozen(frozen, workdir))
-        hosts.on_first(lambda: record_start(trainer, corpus, workdir, start, frozen, asked, fork))
+        hosts.on_first(lambda: record_start(trainer, loader, workdir, start, frozen, asked, fork))
         if fork:
             fork.copy_to(workdir, state)
 

@@ -91,7 +91,7 @@ class Watcher:
         self._high: list[tuple[int, float]] = []  # The steps and losses above it, since the last that was not.
         self._blown, self._last_spike, self._worst_rise = False, -math.inf, 0.0
         self._best: tuple[float, int, float] = (math.inf, 0, 0.0)  # The validation loss, its step, the training loss.
-        self._worse = 0  # Validations in a row that lie above the best.
+        self._worse, self._turned = 0, 0  # Validations in a row above the best, and the last best that was told.
         self._logits: list[tuple[int, list[float]]] = []
 
     def read(self, line: Line) -> list[RunWarning]:
@@ -114,11 +114,13 @@ class Watcher:
             yield from self._blow_up(step, line, loss)
             by_lines = self._recent.add(loss, self._settings["train.batch_size"])
             usual = by_lines if usual is None else usual
+        elif loss is not None and usual is not None and usual > self._bar and not self._blown:  # But for their level.
+            yield from self._blew_up(step, f"it rose from {self._low:.3g} to {loss:.3g}")
         spiked = "" if usual is None or loss is None else f"from about {usual:.3g} to {loss:.3g}"
         look = f"`gptjax inspect --step={step}` shows that batch."
         if skipped:
             if self._count("skipped"):
-                cause = f"The loss spiked {spiked}" if spiked else "The loss or the gradient norm spiked"
+                cause = f"The loss spiked {spiked}" if spiked else "The loss or the gradient norm was out of line"
                 count = self._counts["skipped"]
                 tally = f" That makes {count:,} skipped." * (count > 1)
                 advice = "If it is sound, try a higher train.skip_spikes or a lower optimizer.learning_rate."
@@ -151,12 +153,13 @@ class Watcher:
         elif not self._blown:
             self._high.append((step, loss))
             began, latest = self._high[0][0], [each for _, each in self._high[-3:]]
-            wild = len(latest) == 3 and min(latest) > BLOWN_UP * self._start
-            if wild or (len(self._high) >= 5 and step - began >= 20):
-                yield from self._blew_up(began, f"it rose from {self._low:.3g} to {loss:.3g} by step {step:,}")
+            lasting, wild = step - began >= 20, min(latest) > BLOWN_UP * self._start
+            if (wild and (lasting or len(latest) == 3)) or (lasting and len(self._high) >= 5):
+                yield from self._blew_up(step, f"it rose from {self._low:.3g} to {loss:.3g}")
 
-    def _blew_up(self, began: int, how: str) -> Iterator[RunWarning]:
-        self._blown = True
+    def _blew_up(self, step: int, how: str) -> Iterator[RunWarning]:
+        self._blown, began = True, self._high[0][0] if self._high else step
+        how += f" by step {step:,}" * (began < step)
         if self._count("blow_up"):
             advice = f"Try {SLOWER}; train.branch_from goes on from an earlier checkpoint."
             yield RunWarning("blow_up", began, f"The loss blew up at step {began:,}: {how}. {advice}")
@@ -165,23 +168,21 @@ class Watcher:
         if (loss := _figure(line, "val_loss")) is None or self._blown:
             return
         settings, (best, best_step, trained) = self._settings, self._best
-        if divergence(settings, self._record, [self._first, line]):  # With too few lines to have shown it before.
-            yield from self._blew_up(self._high[0][0] if self._high else step, f"validation ends at {loss:.3g}")
+        if not self._turned and divergence(settings, self._record, [self._first, line]):  # Too few lines showed it.
+            yield from self._blew_up(step, f"validation ends at {loss:.3g}")
             return
-        ends = [settings["train.steps"], *(each.get("from") for each in self._record.get("raised", ()))]
-        sizes = (self._record["data"].get("val_tokens", math.inf) - 1, settings["train.eval_tokens"])
-        if step in ends and sizes[0] > sizes[1] != settings["train.final_eval_tokens"]:  # It scores other text.
+        last = step in (settings["train.steps"], *(each.get("from") for each in self._record.get("raised", ())))
+        most = min(self._record["data"].get("val_tokens", math.inf) - 1, settings["train.final_eval_tokens"])
+        if (
+            last and most > settings["train.eval_tokens"] and not self._worse
+        ):  # It scores more text, so it only confirms.
             return
         if loss < best:
             self._best = (loss, step, self._recent.level)
         self._worse = self._worse + 1 if loss > best + max(0.03, 0.02 * best) else 0
-        turned = self._worse == 2 or (self._worse == 1 and step in ends and loss > best + max(0.1, 0.05 * best))
-        if (
-            turned
-            and self._counts["validation"] != best_step
-            and sum(w.kind == "validation" for w in self.found) < _TOLD
-        ):
-            self._counts["validation"] = best_step
+        turned = self._worse == 2 or (last and loss > best + max(0.1, 0.05 * best))
+        if turned and self._turned != best_step and self._count("validation"):
+            self._turned = best_step
             advice = (
                 "The training loss still falls, so the model is overfitting. Try fewer train.steps, more text or a "
                 "higher model.dropout."
@@ -197,44 +198,41 @@ class Watcher:
         values = layers.get("attention_logit_max") if isinstance(layers, dict) else None
         if self._counts["attention"] or not isinstance(values, list):
             return
-        now, seen = [value if _is_finite(value) else 0.0 for value in values], self._logits
-        if seen:
-            # A sound run's logits level off. A model that was trained elsewhere may bring high ones with it.
-            halfway, earlier = seen[max(0, bisect.bisect(seen, (step // 2 + 1,)) - 1)]
-            grown = [
-                (value, layer, before)
-                for layer, (value, before) in enumerate(zip(now, earlier, strict=False))
-                if value > max(HIGH_LOGIT, 1.5 * before)
-            ]
-            if grown and self._count("attention"):
-                value, layer, before = max(grown)
-                rise = f"from {before:,.1f} at step {halfway:,} to {value:,.0f} at step {step:,}"
-                norm = "" if self._settings.get("model.qk_norm") else "model.qk_norm=True, "
-                advice = f"Try {norm}a lower optimizer.learning_rate or a higher optimizer.weight_decay."
-                text = f"The attention logits of layer {layer} keep growing: the largest went {rise}. {advice}"
-                yield RunWarning("attention", step, text)
+        now, seen = [value if is_finite(value) else 0.0 for value in values], self._logits
         seen.append((step, now))
+        # A sound run's logits level off. A model that was trained elsewhere may bring any with it.
+        halfway, earlier = seen[max(0, bisect.bisect(seen, (step // 2 + 1,)) - 1)]
+        most = math.inf if self._settings.get("train.init_from") else 10 * HIGH_LOGIT
+        pairs = enumerate(zip(now, earlier, strict=False))
+        if grown := [(new, layer, old) for layer, (new, old) in pairs if new > max(HIGH_LOGIT, min(1.5 * old, most))]:
+            self._count("attention")
+            new, layer, old = max(grown)
+            since = f", from {old:,.1f} at step {halfway:,}" * (old < new)
+            norm = "" if self._settings.get("model.qk_norm") else "model.qk_norm=True, "
+            text = (
+                f"The attention logits of layer {layer} keep growing: the largest is {new:,.0f} at step {step:,}"
+                f"{since}. Try {norm}a lower optimizer.learning_rate or a higher optimizer.weight_decay."
+            )
+            yield RunWarning("attention", step, text)
 
     def _epochs(self, step: int, _: Line) -> Iterator[RunWarning]:
-        if self._counts["epochs"]:
-            return
-        settings, steps = self._settings, self._settings["train.steps"]
-        tokens = steps * settings["train.batch_size"] * settings["train.sequence_length"]
+        settings, record, steps = self._settings, self._record, self._settings["train.steps"]
+        tokens = settings["train.batch_size"] * settings["train.sequence_length"]
         # The first release kept no count. For a mixture, this one is too low.
-        total = self._record.get("epochs", tokens / (self._record["data"].get("train_tokens") or math.inf))
-        if total * step >= MANY_EPOCHS * steps and self._count("epochs"):
-            reached, mixed = math.ceil(MANY_EPOCHS * steps / total), bool(settings.get("data.mixture"))
-            text = (
-                f"By step {reached:,} the run has made {MANY_EPOCHS} epochs over {'a source' if mixed else 'its text'}"
-                f", of {total:,.1f} in all, and may memorise it. Try fewer train.steps"
-                f"{', other data.weights' * mixed} or more text."
-            )
+        each = record.get("epochs", 0) / steps or tokens / (record["data"].get("train_tokens") or math.inf)
+        branch = record.get("branch", {})
+        began = 0 if branch.get("first_data", True) else branch["step"]  # Its trunk read other text.
+        if each * (step - began) >= MANY_EPOCHS and not self._counts["epochs"] and self._count("epochs"):
+            reached, mixed = min(step, began + math.ceil(MANY_EPOCHS / each)), bool(settings.get("data.mixture"))
+            over = f"over {'one of its sources' if mixed else 'its text'}, of {each * (steps - began):,.1f} in all"
+            advice = f"Try fewer train.steps{', other data.weights' * mixed} or more text."
+            text = f"By step {reached:,} the run has made {MANY_EPOCHS} epochs {over}, and may memorise it. {advice}"
             yield RunWarning("epochs", reached, text)
 
 
-def _is_finite(value: Any) -> bool:
+def is_finite(value: Any) -> bool:
     return type(value) in (int, float) and abs(value) < 1e39  # As a float32 is.
 
 
 def _figure(line: Line, name: str) -> float | None:
-    return line[name] if _is_finite(line.get(name)) else None
+    return line[name] if is_finite(line.get(name)) else None

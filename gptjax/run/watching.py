@@ -8,7 +8,7 @@ from typing import Any
 
 from gptjax.config import Config, flatten
 from gptjax.run.task import Step, Task
-from gptjax.run.warnings import USUAL, Recent, Watcher
+from gptjax.run.warnings import USUAL, Recent, Watcher, is_finite
 from gptjax.storage.run.workdir import Workdir
 from gptjax.system import console, hosts
 
@@ -27,9 +27,8 @@ class Spikes(Task):
         self._recent = Recent(*known) if batches == self._batches else Recent()  # A branch may have changed them.
 
     def after(self, step: Step) -> None:
-        if (loss := step.metrics["loss"]) is not None and (
-            usual := self._recent.add(loss, self._batch_size)
-        ) is not None:
+        loss = step.metrics["loss"]  # A skipped step's need not be finite.
+        if is_finite(loss) and (usual := self._recent.add(loss, self._batch_size)) is not None:
             step.measured[USUAL] = usual
 
     def conclude(self, step: Step, reason: int) -> None:

@@ -13,11 +13,12 @@ from gptjax.data.preparation.account import by_scoring, pieces_of
 from gptjax.data.shards import UNSCORED
 from gptjax.research.inspection.places import Source, find_in_files, name_sources
 from gptjax.research.inspection.state import figure, layer_table, layers_of, open_run
-from gptjax.research.results import Run
+from gptjax.research.results import Run, holds_run, read_run
+from gptjax.run.source import fingerprint
 from gptjax.storage.run.workdir import Workdir
 from gptjax.system import console
 from gptjax.system.errors import Error, Outage, require
-from gptjax.system.files import PathLike
+from gptjax.system.files import PathLike, as_path
 
 
 @dataclasses.dataclass(frozen=True)
@@ -72,8 +73,8 @@ def batch_of(folder: PathLike, step: int) -> StepBatch:
     )
     require(run.starts, f"The run in {run.path} has not begun. Let its sweep come to it.")
     step = int(step)
-    while (branch := run.record.get("branch")) and step <= branch["step"]:
-        run = _trunk(run, step)
+    while (branch := run.record.get("branch")) and step <= branch["step"] and (trunk := _trunk(run, step)):
+        run = trunk
     settings = run.settings
     values = {key.removeprefix("data."): value for key, value in settings.items() if key.startswith("data.")}
     data = build(DataConfig, values | {"cache_gb": 0.0}, "data.")  # One batch is not worth copying a bucket's shards.
@@ -92,15 +93,17 @@ def batch_of(folder: PathLike, step: int) -> StepBatch:
     return StepBatch(str(run.path), step, line, rows)
 
 
-def _trunk(run: Run, step: int) -> Run:
+def _trunk(run: Run, step: int) -> Run | None:
+    """None if it is gone, but had the branch's own data, and so its batches."""
     branch = run.record["branch"]
-    trouble = f"Step {step:,} is from before {run.path} branched off {branch['from']}, at step {branch['step']:,}"
-    try:
-        return open_run(branch["from"])
-    except Outage:
-        raise
-    except Error:
-        raise Error(f"{trouble}, and that run is gone. If it has moved, inspect it there.") from None
+    if holds_run(path := as_path(branch["from"])) and (trunk := read_run(path)).starts:
+        same = fingerprint(f"{path}@{branch['step']}") in (None, branch["fingerprint"])  # It may have been pruned.
+        if same and trunk.starts[0]["time"] <= run.starts[0]["time"]:
+            return trunk
+    gone = f"Step {step:,} is of the trunk {path}, which has been moved, deleted or replaced"
+    require(branch["first_data"], f"{gone}, and had other data than {run.path}. Inspect it where it is now.")
+    console.note(f"{gone}. Its batch is shown from the branch's data, which is the same.")
+    return None
 
 
 def _corpus(run: Run, data: DataConfig) -> Corpus:
