@@ -127,7 +127,8 @@ class Watcher:
                 text = f"{cause} at step {step:,}, so its update was skipped.{tally} {look} {advice}"
                 yield RunWarning("skipped", step, text)
         elif loss is not None and usual is not None and not self._blown and len(self._high) < 3:
-            worst, follows = loss - usual > 2 * self._worst_rise, step - self._last_spike <= 2
+            since = min(step - 2, self._high[0][0] if self._high and typical else step)
+            worst, follows = loss - usual > 2 * self._worst_rise, self._last_spike >= since
             self._last_spike = step
             if not follows and (self._count("spike") or worst):
                 self._worst_rise, count = max(self._worst_rise, loss - usual), self._counts["spike"]
