@@ -108,9 +108,9 @@ class TrainConfig(Extensible):
     trainable: tuple[str, ...] = ()
     """Glob patterns over the weights' dotted names, such as `blocks.mlp.*`. The others are frozen. Unset: all train."""
     branch_from: str | None = None
-    """`RUN@STEP`: go on from that step with its optimizer state and data order, under this config's settings."""
+    """`RUN@STEP`: go on from that step with its optimizer state and data order, under these settings."""
     keep_every: int = 0
-    """Steps between checkpoints that are never pruned; 0 for none."""
+    """Multiples of this step are saved, and never pruned; 0 for none."""
     diagnostics_every: int = 0
     """Steps between diagnostics for each layer, logged as `layers`; 0 for none."""
     skip_spikes: float | None = None

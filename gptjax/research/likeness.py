@@ -1,5 +1,6 @@
 """Whether the figures of some runs can be held against one another, and what to say where they cannot."""
 
+import collections
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -61,7 +62,27 @@ def caveats(runs: Sequence[Run]) -> list[str]:
         ),
     }
     raised = [f"{run.path.name} is no ordinary run of its length. {run.raising}" for run in runs if run.raised]
-    return [text for text, found in problems.items() if found] + raised
+    return [text for text, found in problems.items() if found] + raised + _of_branches(runs)
+
+
+def _of_branches(runs: Sequence[Run]) -> list[str]:
+    branches = {run.path.name: branch for run in runs if (branch := run.record.get("branch"))}
+    began = collections.defaultdict(set)
+    for branch in branches.values():
+        if not branch.get("name", "").endswith("@auto"):
+            began[branch.get("name"), branch["from"]].add(branch.get("fingerprint"))
+    found = [
+        f"the branches of {name} began from different checkpoints, since the trunk changed between their starts."
+        for (name, _), fingerprints in began.items()
+        if len(fingerprints) > 1
+    ]
+    parted = [name for name, branch in branches.items() if branch.get("schedule_differs_at")]
+    if parted and len({run.tokens for run in runs}) > 1:
+        found.append(
+            "these branches began after their schedules had left the trunk's, so they are no ordinary runs of their "
+            f"lengths: {_listed(parted)}."
+        )
+    return found
 
 
 def _source_weights(run: Run) -> Any:
