@@ -8,16 +8,19 @@ from gptjax.system.errors import Outage as Outage
 from gptjax.system.version import __version__ as __version__
 
 if TYPE_CHECKING:
+    from gptjax.api import dry_run as dry_run
     from gptjax.api import fit_scaling_law as fit_scaling_law
     from gptjax.api import inspect as inspect
     from gptjax.api import plan as plan
     from gptjax.api import prepare as prepare
     from gptjax.api import report as report
     from gptjax.api import size_model as size_model
+    from gptjax.api import stored_config as stored_config
     from gptjax.api import sweep as sweep
     from gptjax.api import train as train
     from gptjax.config import default_config as default_config
     from gptjax.config import load_config as load_config
+    from gptjax.config.catalogue import configs as configs
     from gptjax.config.extensions import register as register
     from gptjax.data import Batch as Batch
     from gptjax.inference import LanguageModel as LanguageModel
@@ -45,9 +48,11 @@ _HOMES = {
     "Objective": "training.objective",
     "Trainer": "run.trainer",
     "check": "research.check.checks",
+    "configs": "config.catalogue",
     "configure": "system.runtime",
     "connect": "system.hosts",
     "default_config": "config",
+    "dry_run": "api",
     "fit_scaling_law": "api",
     "gpu_devices": "system.gpu_compiler",
     "inspect": "api",
@@ -58,6 +63,7 @@ _HOMES = {
     "register": "config.extensions",
     "report": "api",
     "size_model": "api",
+    "stored_config": "api",
     "sweep": "api",
     "tpu_devices": "system.hardware",
     "train": "api",

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, overload
 
 from gptjax import data
 from gptjax.config import Config, build, extensions, resolve
+from gptjax.config.loading import to_config_dict
 from gptjax.system.bucket import reaching
 from gptjax.system.files import PathLike, as_path
 
@@ -21,6 +22,7 @@ if TYPE_CHECKING:
     from gptjax.research.sweep.grid import SweepRun
     from gptjax.run.log import OnLog
     from gptjax.run.outcome import TrainResult
+    from gptjax.run.rehearsal import DryRun
 
 
 def prepare(config: Any, out: PathLike | None = None, shard: tuple[int, int] | None = None) -> data.Corpus:
@@ -67,10 +69,17 @@ def size_model(config: Any, parameters: int | str) -> tuple[dict[str, Any], int]
 
 
 def train(
-    config: Any, workdir: PathLike, *, profile: bool = False, on_log: OnLog | None = None, on_eval: OnEval | None = None
+    config: Any,
+    workdir: PathLike,
+    *,
+    profile: bool = False,
+    on_log: OnLog | None = None,
+    on_eval: OnEval | None = None,
+    restart: bool = False,
 ) -> TrainResult:
     """Trains in `workdir`, or resumes if it holds this run. `profile` traces a few steps for TensorBoard.
 
+    A `config` of None stands for `stored_config(workdir)`. `restart` sets the run that is there aside, and starts anew.
     `on_log` is called with each line of metrics.jsonl once it is written, on the first host, while training waits.
     `on_eval(lm, step)` is called after each validation, on every host. A dict that it returns on the first is logged.
     After a signal such as SIGTERM or Ctrl-C it saves and raises `Interrupted`. Any other exception, also one from
@@ -81,11 +90,33 @@ def train(
     from gptjax.run.start import run
     from gptjax.storage.run.workdir import Workdir
 
-    more = measuring(settings := build(Config, config), on_eval)
+    settings = build(Config, stored_config(workdir) if config is None else config)
+    more = measuring(settings, on_eval)
     with reaching(workdir):
-        result = run(settings, Workdir(workdir), profile, on_log=on_log, more=more)
+        result = run(settings, Workdir(workdir), profile, on_log=on_log, more=more, restart=restart)
     sum_up(workdir)
     return result
+
+
+def dry_run(config: Any, workdir: PathLike, *, restart: bool = False) -> DryRun:
+    """What `train` would do, or its refusal. Data may be prepared in the cache; nothing is written in `workdir`."""
+    from gptjax.inference.measuring import measuring
+    from gptjax.run.rehearsal import rehearse
+    from gptjax.storage.run.workdir import Workdir
+
+    settings = build(Config, stored_config(workdir) if config is None else config)
+    with reaching(workdir):
+        return rehearse(settings, Workdir(workdir), measuring(settings), restart)
+
+
+def stored_config(workdir: PathLike, overrides: Mapping[str, Any] | None = None, *, restart: bool = False) -> Any:
+    """As `load_config`, for the config that the run in `workdir` last started with, less its `train.stop_after`.
+
+    If `overrides` name a `train.branch_from`, and `workdir` has no run or is to `restart`, it is that trunk's config.
+    """
+    from gptjax.run.recall import recall
+
+    return to_config_dict(recall(workdir, overrides or {}, restart))
 
 
 @overload

@@ -14,7 +14,10 @@ from gptjax.config import extensions
 from gptjax.system import console
 from gptjax.system.errors import Error, did_you_mean, exit_status
 
-COMMANDS = ("train", "inspect", "prepare", "plan", "sample", "eval", "export", "sweep", "report", "fit", "check")
+COMMANDS = (
+    *("train", "inspect", "configs", "prepare", "plan", "sample"),
+    *("eval", "export", "sweep", "report", "fit", "check"),
+)
 _OVERRIDE = "--config."
 
 

@@ -16,7 +16,7 @@ from gptjax.system.errors import Error, did_you_mean, require
 
 def default_config() -> ConfigDict:
     """Every setting at its default. A config file starts from this and states what differs."""
-    return _to_config_dict(Config())
+    return to_config_dict(Config())
 
 
 def load_config(name: str | os.PathLike[str], overrides: Mapping[str, Any] | None = None) -> ConfigDict:
@@ -60,7 +60,7 @@ class ConfigFile:
         config = default_config()
         self._run(config.update, values.to_dict())
         apply_overrides(config, overrides or {})
-        return _to_config_dict(build(Config, config))
+        return to_config_dict(build(Config, config))
 
     def sweep(self) -> list[dict[str, Any]] | None:
         """The list of overrides that the file's `get_sweep()` returns, if it has one."""
@@ -84,7 +84,7 @@ class ConfigFile:
             raise Error(f"The config failed in {extensions.failure_in(self.path, error)}") from error
 
 
-def _to_config_dict(config: Config) -> ConfigDict:
+def to_config_dict(config: Config) -> ConfigDict:
     # `build` checks keys and types, with better messages than ConfigDict's own.
     result = ConfigDict(type_safe=False)
     values = as_dict(config)

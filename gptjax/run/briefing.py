@@ -2,12 +2,10 @@
 
 import jax
 
-from gptjax.config import Config, extensions
-from gptjax.data import TrainLoader
+from gptjax.config import extensions
 from gptjax.model import count_parameters
-from gptjax.run.trainer import Trainer
+from gptjax.run.preflight import Ready
 from gptjax.run.unused import announce_unused
-from gptjax.run.validation import Validation
 from gptjax.run.warnings import MANY_EPOCHS
 from gptjax.storage.run.workdir import Workdir
 from gptjax.system.console import note, quantity, warn
@@ -15,16 +13,10 @@ from gptjax.system.console import note, quantity, warn
 FEW_VALIDATION_TOKENS = 4096  # A few documents at most, whose loss may be far from the rest's.
 
 
-def brief(
-    trainer: Trainer,
-    loader: TrainLoader,
-    validation: Validation,
-    workdir: Workdir,
-    asked: Config,
-    stored: Config | None,
-    step: int,
-) -> None:
-    """`asked` is the config before it was resolved, and `stored` the one of the run that it resumes."""
+def brief(ready: Ready, workdir: Workdir, step: int) -> None:
+    """`step` is that of the run's own checkpoint, or 0."""
+    trainer, loader, validation, asked = ready.trainer, ready.loader, ready.validation, ready.asked
+    stored = None if ready.fork and not step else ready.stored
     config = trainer.config
     model, train, execution = config.model, config.train, trainer.model.execution
     epochs, device = loader.epochs(train.steps), trainer.devices[0]

@@ -80,7 +80,8 @@ def require_finite(step: int, figures: dict[str, float]) -> None:
         if not math.isfinite(value):
             raise Diverged(
                 f"The run diverged: {name} is {value} at step {step}. Its earlier checkpoints are "
-                "untouched. Try a lower optimizer.learning_rate or a longer warmup, in a new --workdir."
+                "untouched. Try a lower optimizer.learning_rate or a longer warmup, in a new --workdir or with "
+                "--restart."
             )
 
 

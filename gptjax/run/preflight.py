@@ -1,5 +1,6 @@
 """All that a start can refuse without the weights, and what it then has in hand. It changes no run."""
 
+import functools
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
@@ -12,15 +13,18 @@ from gptjax.run import resume
 from gptjax.run.blueprint import Blueprint
 from gptjax.run.branch import Fork, open_origin
 from gptjax.run.layout import Devices, Layouts
-from gptjax.run.preparing import prepare_for_run, tell_of_changes, val_sets_for_run
+from gptjax.run.preparing import beside_old_data, needs_own_data, prepare_for_run, tell_of_changes, val_sets_for_run
 from gptjax.run.settings import inherit, settle
 from gptjax.run.task import Task
 from gptjax.run.tracking import require_wandb
 from gptjax.run.trainer import Trainer
 from gptjax.run.validation import Validation, ValidationSets
+from gptjax.storage.run import aside
 from gptjax.storage.run.workdir import Workdir
 from gptjax.storage.stored import StoredModel
 from gptjax.system import console, hosts, runtime
+from gptjax.system.errors import require
+from gptjax.system.files import parts_below, split_checkpoint
 
 MoreTasks = Callable[[Trainer, Corpus, Workdir], list[Task]]
 
@@ -41,13 +45,19 @@ class Ready:
     measuring: list[Task]
 
 
-def preflight(config: Config, workdir: Workdir, prepared: str | None, more: MoreTasks) -> Ready:
-    """`prepared` is where the config's data lies, if the caller has seen to that. `more` makes tasks that measure."""
+def preflight(
+    config: Config, workdir: Workdir, prepared: str | None, more: MoreTasks, restart: bool = False, dry: bool = False
+) -> Ready:
+    """`prepared` is where the config's data lies, if the caller has seen to that. `more` makes tasks that measure.
+
+    For a `restart`, the folder's run counts as gone. Data is prepared in the folder where need be, unless it is `dry`.
+    """
     require_wandb(config)
     if warning := runtime.unseen_accelerator(jax.default_backend()):
         console.warn(warning)
-    stored = workdir.read_config() if hosts.on_first(workdir.holds_run) else None
-    config, source, fork = open_origin(config, workdir, stored)
+    holds_run = hosts.on_first(lambda: bool(restart and aside.under_way(workdir.path)) or workdir.holds_run())
+    stored = workdir.read_config() if holds_run and not restart else None
+    config, source, fork = open_origin(config, Workdir(aside.next_place(workdir.path)) if restart else workdir, stored)
     trunk = fork.trunk if fork else None
     asked = inherit(config, trunk.read_config() if trunk else stored, source)
     if stored:
@@ -55,7 +65,14 @@ def preflight(config: Config, workdir: Workdir, prepared: str | None, more: More
     draft, tokenizer = settle(asked), source.tokenizer if source else None
     require_layout(draft, draft.model.vocabulary)
 
-    where = prepared or hosts.on_first(lambda: prepare_for_run(draft, workdir, stored, tokenizer, trunk))
+    own = needs_own_data(workdir) and not dry
+    prepare_in = functools.partial(prepare_for_run, draft, workdir, stored, tokenizer, trunk)
+    if own and restart:
+        where = hosts.on_first(lambda: beside_old_data(draft, workdir, prepare_in))
+    elif own:
+        where = prepared or hosts.on_first(lambda: prepare_in(str(workdir.path / "data")))
+    else:  # Each host has a cache of its own.
+        where = prepared or hosts.on_each(lambda: prepare_in(None))
     corpus = open_corpus(where, draft.data, remade=True)
     tokenizer = trunk.read_tokenizer() if trunk else tokenizer
     if tokenizer:  # The data's is its equal, but may lack the model's chat template.
@@ -71,8 +88,13 @@ def preflight(config: Config, workdir: Workdir, prepared: str | None, more: More
     trainer.blueprint.require_tokenizer(corpus.tokenizer)
     loader = TrainLoader(corpus, context_length=settled.sequence_length, batch_size=train.batch_size, seed=settled.seed)
     validation = Validation(trainer, corpus, workdir if stored else None)
-    sets = ValidationSets(trainer, corpus, val_sets_for_run(settled, corpus, workdir))
+    sets = ValidationSets(trainer, corpus, val_sets_for_run(settled, corpus, workdir, own))
     measuring = [validation, sets, *more(trainer, corpus, workdir)]
+    for name in trainer.blueprint.frozen if restart else ():
+        require(
+            parts_below(split_checkpoint(name)[0], workdir.path) != (),
+            f"The objective runs {name}, which --restart would set aside. Give the new run another --workdir.",
+        )
     if fork:
         fork.require_arrays(trainer)
         trainer.follow(fork.schedule)

@@ -1,6 +1,7 @@
 """Finds or prepares a run's data, and says what was read, or for an old run, what would be read otherwise today."""
 
 import contextlib
+from collections.abc import Callable
 from dataclasses import replace
 from importlib import metadata
 
@@ -9,27 +10,35 @@ import jax
 from gptjax.config import Config, DataConfig
 from gptjax.config.data import READING_RULES
 from gptjax.data import Corpus, Tokenizer, explain, is_sound, open_corpus, prepare, prepare_val_sets
+from gptjax.data.corpus import digest
 from gptjax.data.preparation.changes import changed_reading
+from gptjax.data.preparation.folders import is_prepared
 from gptjax.data.preparation.vocabulary import TRAINERS
 from gptjax.data.sources.listing import is_on_disk
 from gptjax.run.source import fingerprint
 from gptjax.run.trunk import trunk_name
 from gptjax.storage.run.workdir import Workdir, is_workdir
 from gptjax.system import console, hosts
-from gptjax.system.errors import Error, require
+from gptjax.system.errors import Error, Outage, require
 from gptjax.system.files import PathLike, as_path, is_remote
+
+STAGING = ".next-data"
 
 
 def prepare_for_run(
-    config: Config, workdir: Workdir, stored: Config | None, tokenizer: Tokenizer | None, trunk: Workdir | None = None
+    config: Config,
+    workdir: Workdir,
+    stored: Config | None,
+    tokenizer: Tokenizer | None,
+    trunk: Workdir | None,
+    out: str | None,
 ) -> str:
-    """Where the prepared data is. A run on a bucket or on many hosts cannot rely on one machine's cache."""
+    """Where the prepared data is. What is not prepared yet goes to `out`, or to the cache."""
     own = workdir.path / "data"
     same = stored is not None and replace(stored.data, val_sets=config.data.val_sets) == config.data
     if same and workdir.read_record()["data"]["in_workdir"] and is_sound(own):
         console.note(f"Using the run's own prepared data, in {own}.")
         return str(own)
-    out = str(own) if _needs_own_data(workdir) else None
     if trunk_name(config):
         return prepare_for_branch(config.data, trunk or workdir, out, workdir.path).path
     if stored and not tokenizer and config.data.tokenizer == stored.data.tokenizer:
@@ -41,6 +50,16 @@ def prepare_for_run(
                 tokenizer = workdir.read_tokenizer()
     corpus = prepare(config.data, out=out, tokenizer=tokenizer, lenient=same, workdir=workdir.path)
     return corpus.path if stored else explain(corpus, config.data).path
+
+
+def beside_old_data(config: Config, workdir: Workdir, prepare_in: Callable[[str], str]) -> str:
+    """For a restart: the old run's data serves if it is the same, and otherwise stays until the new is ready."""
+    try:
+        return prepare_in(own := str(workdir.path / "data"))
+    except Error as error:
+        if isinstance(error, Outage) or not is_prepared(own):
+            raise
+    return prepare_in(str(workdir.path / STAGING / digest(vars(config.data), config.train.init_from)))
 
 
 def prepare_for_branch(data: DataConfig, trunk: Workdir, out: PathLike | None, workdir: PathLike) -> Corpus:
@@ -62,17 +81,16 @@ def prepare_for_branch(data: DataConfig, trunk: Workdir, out: PathLike | None, w
     return corpus if same else explain(corpus, data)
 
 
-def val_sets_for_run(config: Config, corpus: Corpus, workdir: Workdir) -> dict[str, str]:
+def val_sets_for_run(config: Config, corpus: Corpus, workdir: Workdir, own: bool) -> dict[str, str]:
     """Where each of `data.val_sets` is prepared. Every host calls this."""
-    home = workdir.path if _needs_own_data(workdir) else None
-    return (
-        hosts.on_first(lambda: prepare_val_sets(config.data, corpus, home, workdir.path))
-        if config.data.val_sets
-        else {}
-    )
+    if not config.data.val_sets:
+        return {}
+    home, on_hosts = (workdir.path, hosts.on_first) if own else (None, hosts.on_each)
+    return on_hosts(lambda: prepare_val_sets(config.data, corpus, home, workdir.path))
 
 
-def _needs_own_data(workdir: Workdir) -> bool:
+def needs_own_data(workdir: Workdir) -> bool:
+    """A run on a bucket or on many hosts cannot rely on one machine's cache."""
     return is_remote(workdir.path) or jax.process_count() > 1
 
 

@@ -13,13 +13,13 @@ from typing import Any
 import jax
 
 from gptjax.config import Config, extensions
-from gptjax.data import TrainLoader
 from gptjax.data.corpus import digest
 from gptjax.data.preparation.choice import tokenizer_to_store
 from gptjax.run.branch import Fork
+from gptjax.run.preflight import Ready
+from gptjax.run.recall import what_was_asked
 from gptjax.run.saving import kept_so_far
 from gptjax.run.source import fingerprint
-from gptjax.run.trainer import Trainer
 from gptjax.storage.run.workdir import Workdir
 from gptjax.system.version import __version__
 
@@ -27,17 +27,9 @@ PACKAGE = Path(__file__).parents[1]
 _NAMED = ("tokenizer", "vocab_size")
 
 
-def record_start(
-    trainer: Trainer,
-    loader: TrainLoader,
-    workdir: Workdir,
-    step: int,
-    frozen: dict[str, str],
-    asked: Config,
-    fork: Fork | None = None,
-) -> None:
-    """`asked` is the config before it was made to name the tokenizer in use."""
-    resumed, corpus = workdir.holds_run(), loader.corpus
+def record_start(ready: Ready, workdir: Workdir, step: int, frozen: dict[str, str], fork: Fork | None) -> None:
+    trainer, corpus, asked = ready.trainer, ready.corpus, ready.asked
+    resumed = workdir.holds_run()
     earlier = (workdir.read_record() if resumed else {}) | (fork.record(trainer.config, corpus) if fork else {})
     packages = ("jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "numpy", "sentencepiece")
     start: dict[str, Any] = {
@@ -61,8 +53,9 @@ def record_start(
         "parameters": trainer.parameters,
         "flops_per_token": trainer.flops_per_token,
         "data": {**corpus.summary(), **fingerprints, "in_workdir": in_workdir},
-        "epochs": loader.epochs(trainer.config.train.steps),
+        "epochs": ready.loader.epochs(trainer.config.train.steps),
         "frozen_models": frozen,
+        "asked": what_was_asked(ready.config, asked, trainer.config),
         "starts": [*earlier.get("starts", []), start],
     }
     data = trainer.config.data

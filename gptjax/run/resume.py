@@ -1,5 +1,6 @@
 """Decides whether a config continues the run in a work directory, or is another run."""
 
+import shlex
 from dataclasses import replace
 from typing import Any
 
@@ -14,6 +15,7 @@ from gptjax.data.preparation.vocabulary import TRAINERS
 from gptjax.model import Params
 from gptjax.storage.run.workdir import Workdir
 from gptjax.system.errors import Error
+from gptjax.system.files import PathLike
 from gptjax.training.step import State
 
 # The `train` keys for how a run is computed, watched and saved. None changes what is learned, beyond rounding.
@@ -31,6 +33,11 @@ def shapes_learning(key: str) -> bool:
     return not (
         section in ("mesh", "data") or key == "model.vocab_size" or (section == "train" and name in _MAY_CHANGE)
     )
+
+
+def resuming(workdir: PathLike) -> str:
+    """The shortest command that goes on with the run there."""
+    return shlex.join(["gptjax", "train", f"--workdir={workdir}", *(f"--import={file}" for file in extensions.files())])
 
 
 def as_stored(config: Config, stored: Config, workdir: Workdir) -> Config:
@@ -107,6 +114,8 @@ def _another_run(workdir: Workdir, differences: list[str]) -> Error:
         f"steps, --config.train.branch_from={workdir.path}@STEP."
     )
     return Error(
-        f"{workdir.path} holds another run: {'; '.join(differences[:6])}{more}. To start afresh, give a new "
-        f"--workdir.{weights if workdir.checkpoints.steps() else ''}"
+        f"{workdir.path} holds another run: {'; '.join(differences[:6])}{more}. To go on with that run, give only "
+        f"--workdir. To start afresh, add --restart, which sets it aside, or give a new --workdir."
+        + weights
+        * bool(workdir.checkpoints.steps())
     )

@@ -50,7 +50,7 @@ def open_source(config: Config, workdir: Workdir, stored: Config | None) -> tupl
         not now or now == before,
         f"train.init_from={name} is not the model that the run in {workdir.path} began from: its fingerprint differs. "
         f"To go on with that run, which no longer needs it, set --config.train.init_from={workdir.path}. "
-        "To start from the model as it is now, give a new --workdir.",
+        "To start from the model as it is now, add --restart or give a new --workdir.",
     )
     if not now:
         console.note(f"train.init_from={name} cannot be compared with the model that this run began from.")

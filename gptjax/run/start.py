@@ -2,29 +2,34 @@
 
 import contextlib
 from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
 
 from gptjax.config import Config
 from gptjax.data import Corpus
 from gptjax.run import resume
+from gptjax.run.branch import Fork
 from gptjax.run.briefing import brief
 from gptjax.run.diagnostics import Diagnostics
 from gptjax.run.log import Log, OnLog
 from gptjax.run.loop import take_steps
 from gptjax.run.metrics import rewind
 from gptjax.run.outcome import Diverged, Interrupted, TrainResult
-from gptjax.run.preflight import MoreTasks, preflight
+from gptjax.run.preflight import MoreTasks, Ready, preflight
 from gptjax.run.profiling import Profiling
 from gptjax.run.progress import Progress
 from gptjax.run.provenance import record_divergence, record_start
+from gptjax.run.restart import make_way
 from gptjax.run.saving import Saving
 from gptjax.run.schedule import Schedule, raises_of
 from gptjax.run.signals import Signals
 from gptjax.run.source import source_params
 from gptjax.run.trainer import Trainer
 from gptjax.run.watching import Spikes, Warnings
+from gptjax.storage.run import aside
 from gptjax.storage.run.claim import claim
 from gptjax.storage.run.workdir import Workdir
 from gptjax.system import console, hosts
+from gptjax.training.step import State
 
 
 @hosts.depending_on_others()
@@ -35,38 +40,31 @@ def run(
     prepared: str | None = None,
     on_log: OnLog | None = None,
     more: MoreTasks = lambda *_: [],
+    restart: bool = False,
 ) -> TrainResult:
-    """`prepared` and `more` are as for `preflight`."""
+    """`prepared`, `more` and `restart` are as for `preflight`."""
     hosts.connect()
     hosts.require_shared(workdir.path)
-    ready = preflight(config, workdir, prepared, more)
-    config, asked, stored, source, fork = ready.config, ready.asked, ready.stored, ready.source, ready.fork
-    corpus, trainer, loader, validation = ready.corpus, ready.trainer, ready.loader, ready.validation
-    settled, train = trainer.config, trainer.config.train
+    if restart and hosts.on_first(lambda: bool(aside.under_way(workdir.path))):
+        with _claimed(workdir):
+            hosts.on_first(lambda: aside.finish(workdir.path))
+    ready = preflight(config, workdir, prepared, more, restart)
 
-    with _taken_over(workdir, asked, settled, corpus) as (saved, check_claim):
-        start, state, notes = 0, None, {}
-        if saved:
-            start, state = workdir.checkpoints.restore_newest(trainer.abstract_state.stored, saved, set_aside=True)
-            notes, fork = workdir.checkpoints.notes(start), None
-        elif fork:
-            start, state, notes = fork.step, fork.state(trainer, corpus), fork.notes()
+    with _claimed(workdir) as check_claim:
+        if restart and (moved := make_way(config, ready, workdir)):
+            with console.muted():
+                ready = preflight(moved, workdir, prepared, more)
+        saved = hosts.on_first(lambda: _take_over(ready, workdir))
+        trainer, corpus, loader, settled = ready.trainer, ready.corpus, ready.loader, ready.trainer.config
+        start, state, notes, steps, fork = find_beginning(ready, workdir, saved)
         taken, copy = notes.get("unlogged"), notes.get("log")
-        steps = range(start + (not taken), min(train.stop_after or train.steps, train.steps) + 1)
         if not steps:
             if copy is not None and hosts.is_first():
                 rewind(workdir, start, copy)
             return _nothing_left(settled, workdir, start)
-        if saved:
-            _follow_raises(trainer, config, corpus, workdir, start)
-        brief(trainer, loader, validation, workdir, asked, *((None, 0) if fork else (stored, start)))
-        if fork:
-            fork.announce(settled, corpus)
-        state = trainer.with_frozen(state) if state else trainer.initial_state(source_params(source, trainer))
+        state = state or trainer.initial_state(source_params(ready.source, trainer))
         frozen = resume.frozen_fingerprints(state)
-        if saved:
-            hosts.on_first(lambda: resume.require_same_frozen(frozen, workdir))
-        hosts.on_first(lambda: record_start(trainer, loader, workdir, start, frozen, asked, fork))
+        hosts.on_first(lambda: record_start(ready, workdir, start, frozen, fork))
         if fork:
             fork.copy_to(workdir, state)
 
@@ -80,7 +78,7 @@ def run(
             log,
             Warnings(settled, workdir),
             Saving(settled, workdir, start, log, check_claim),
-            Progress(steps, train.steps),
+            Progress(steps, settled.train.steps),
         ]
         try:
             end = take_steps(trainer, state, loader, steps, tasks, taken)
@@ -88,9 +86,44 @@ def run(
             if hosts.is_first():
                 record_divergence(settled, workdir, error.finding)
             raise
+        except Exception as error:
+            if restart:
+                error.add_note("To resume this run, leave --restart out.")
+            raise
         if end.signal:
             raise Interrupted(_result(settled, workdir, end.number, "interrupted"), end.signal)
         return _result(settled, workdir, end.number)
+
+
+class Beginning(NamedTuple):
+    step: int
+    state: State | None  # None at the very start.
+    notes: dict[str, Any]
+    steps: range  # Those that are left.
+    fork: Fork | None  # Unless the branch has a checkpoint of its own.
+
+
+def find_beginning(ready: Ready, workdir: Workdir, saved: list[int], dry: bool = False) -> Beginning:
+    """Reads the newest sound checkpoint of `saved`, or the trunk's, and says what is ahead. `dry` marks no damage."""
+    trainer, corpus, train, fork = ready.trainer, ready.corpus, ready.trainer.config.train, ready.fork
+    start, state, notes = 0, None, {}
+    if saved:
+        start, state = workdir.checkpoints.restore_newest(trainer.abstract_state.stored, saved, set_aside=not dry)
+        notes, fork = workdir.checkpoints.notes(start), None
+    elif fork:
+        start, state, notes = fork.step, fork.state(trainer, corpus), fork.notes()
+    steps = range(start + (not notes.get("unlogged")), min(train.stop_after or train.steps, train.steps) + 1)
+    if steps:
+        if saved:
+            _follow_raises(trainer, ready.config, corpus, workdir, start)
+        brief(ready, workdir, start if saved else 0)
+        if fork:
+            fork.announce(trainer.config, corpus)
+        state = state and trainer.with_frozen(state)
+        if state and saved:
+            frozen = resume.frozen_fingerprints(state)
+            hosts.on_first(lambda: resume.require_same_frozen(frozen, workdir))
+    return Beginning(start, state, notes, steps, fork)
 
 
 def _follow_raises(trainer: Trainer, config: Config, corpus: Corpus, workdir: Workdir, step: int) -> None:
@@ -101,30 +134,29 @@ def _follow_raises(trainer: Trainer, config: Config, corpus: Corpus, workdir: Wo
 
 
 @contextlib.contextmanager
-def _taken_over(
-    workdir: Workdir, asked: Config, settled: Config, corpus: Corpus
-) -> Iterator[tuple[list[int], Callable[[], None]]]:
-    """The first host holds the folder. Yields the steps saved in it, and that host's check that it still does."""
+def _claimed(workdir: Workdir) -> Iterator[Callable[[], None]]:
+    """The first host holds the folder. Yields that host's check that it still does."""
     with contextlib.ExitStack() as stack:
         checks: list[Callable[[], None]] = []
+        hosts.on_first(lambda: checks.append(stack.enter_context(claim(workdir.path))))
+        yield lambda: checks[0]()
 
-        def take_over() -> list[int]:
-            checks.append(stack.enter_context(claim(workdir.path)))
-            if workdir.holds_run():  # Another trainer may have come and gone while the data was prepared.
-                stored = workdir.read_config()
-                resume.require_same_settings(resume.as_stored(asked, stored, workdir), stored, workdir)
-                resume.require_same_data(settled, corpus, workdir)
-                workdir.mend()
-            workdir.checkpoints.clear_unfinished()
-            return workdir.checkpoints.steps()
 
-        yield hosts.on_first(take_over), lambda: checks[0]()
+def _take_over(ready: Ready, workdir: Workdir) -> list[int]:
+    """Returns the steps that are saved."""
+    if workdir.holds_run():  # Another trainer may have come and gone while the data was prepared.
+        stored = workdir.read_config()
+        resume.require_same_settings(resume.as_stored(ready.asked, stored, workdir), stored, workdir)
+        resume.require_same_data(ready.trainer.config, ready.corpus, workdir)
+        workdir.mend()
+    workdir.checkpoints.clear_unfinished()
+    return workdir.checkpoints.steps()
 
 
 def _nothing_left(config: Config, workdir: Workdir, step: int) -> TrainResult:
     done = "has already finished" if step >= config.train.steps else "is already at train.stop_after"
     key = "steps" if step >= config.train.steps else "stop_after"
-    console.note(f"The run in {workdir.path} {done}, at step {step:,}. Raise train.{key} to go on.")
+    console.note(f"The run in {workdir.path} {done}, at step {step:,}. Raise train.{key} to go on, or give --restart.")
     return _result(config, workdir, step)
 
 

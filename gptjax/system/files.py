@@ -49,6 +49,14 @@ def split_checkpoint(model: PathLike) -> tuple[str, str | None]:
     return named[1], named[2]
 
 
+def parts_below(path: PathLike, folder: epath.Path) -> tuple[str, ...] | None:
+    """The way from `folder` down to `path`, through any links: empty for the folder itself, and None if outside."""
+    if is_remote(path) and not os.fspath(path).startswith("gs://"):
+        return None
+    inner, outer = (each if is_remote(each) else as_path(os.path.realpath(each)) for each in (as_path(path), folder))
+    return inner.parts[len(outer.parts) :] if inner.parts[: len(outer.parts)] == outer.parts else None
+
+
 def names_in(folder: epath.Path) -> set[str]:
     """Empty if there is no such folder. Unlike `exists`, it never takes a failure to look for an absence."""
     try:

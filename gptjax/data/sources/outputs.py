@@ -9,7 +9,9 @@ from collections.abc import Callable, Collection
 from gptjax.data.sources.file import PREPARATION
 
 _RECORDS = ("run.json", "sweep.json")  # The first file that a run, or a sweep in each run's folder, writes.
-_OF_A_RUN = re.compile(r"(config|run|sweep)\.json.*|metrics.*\.jsonl.*|tokenizer|tensorboard|checkpoints.*|wandb.*")
+_OF_A_RUN = re.compile(
+    r"(config|run|sweep|originals)\.json.*|metrics.*\.jsonl.*|tokenizer|tensorboard|checkpoints.*|wandb.*"
+)
 _REPORTS = ("report.csv", "runs.csv", "report.html")
 
 

@@ -56,6 +56,11 @@ def is_claimed(folder: epath.Path) -> bool:
     return False
 
 
+def require_unclaimed(folder: epath.Path) -> None:
+    if is_claimed(folder):
+        raise _taken(folder, "")
+
+
 class Lock:
     """The kernel drops it when its process dies. A lock by a file's existence would stay."""
 

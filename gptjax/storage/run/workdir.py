@@ -23,6 +23,7 @@ from gptjax.system.files import PathLike, as_path, json_bytes, names_in, parse_j
 
 FORMAT_VERSION = 1
 _OUR_NAMES = ("config.json", "run.json", "metrics.jsonl", "tokenizer", "checkpoints", originals.NAME)
+RESTARTING = ".restarting.json"  # There while a run is being set aside.
 _LOOKS = 10  # For a checkpoint that lasts until it has been read.
 
 
@@ -42,7 +43,11 @@ class Workdir:
     def holds_run(self) -> bool:
         """Whether a run has logged or saved anything here. Refuses a folder whose files a run would replace."""
         require(not self.path.exists() or self.path.is_dir(), f"--workdir={self.path} is a file. Name a folder.")
-        present = sorted(names_in(self.path).intersection(_OUR_NAMES), key=_OUR_NAMES.index)
+        require(
+            RESTARTING not in (names := names_in(self.path)),
+            f"A restart in {self.path} has set only part of the old run aside. Nothing is lost: give --restart again.",
+        )
+        present = sorted(names.intersection(_OUR_NAMES), key=_OUR_NAMES.index)
         if present and "run.json" not in present and not self._originals.read():
             raise Error(
                 f"{self.path} is not a run, yet holds {present[0]}, which one would replace. Choose another --workdir."
