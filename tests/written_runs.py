@@ -1,6 +1,9 @@
-"""Work directories with chosen results, written without training."""
+"""Work directories with chosen results, written without training, and a reader of their report."""
 
+import base64
+import html.parser
 import json
+from xml.etree import ElementTree
 
 import gptjax
 from gptjax.config import Config, as_dict, build, resolve
@@ -26,3 +29,19 @@ def write_run(folder, loss, settings=(), steps=(1, 50, 100), code=(), data=(), n
     ]
     (path / "metrics.jsonl").write_text("".join(json.dumps(line) + "\n" for line in lines))
     return path
+
+
+class Page(html.parser.HTMLParser):
+    def __init__(self, folder):
+        super().__init__()
+        self.tags, self.links, self.text, self.drawn = set(), [], "", []
+        self.feed((folder / "report.html").read_text())
+
+    def handle_starttag(self, tag, attributes):
+        self.tags.add(tag)
+        self.links += [value for name, value in attributes if name in ("src", "href")]
+        if tag == "img":
+            self.drawn += ElementTree.fromstring(base64.b64decode(self.links[-1].partition(",")[2])).itertext()
+
+    def handle_data(self, text):
+        self.text += text

@@ -1,16 +1,13 @@
-import base64
 import csv
 import errno
-import html.parser
 import json
 import re
 import shutil
-from xml.etree import ElementTree
 
 import numpy as np
 import pytest
 from scipy import stats
-from written_runs import CODE, write_run
+from written_runs import CODE, Page, write_run
 
 import gptjax
 from gptjax.data.tokenizers.kinds import WordTokenizer
@@ -138,22 +135,6 @@ def test_the_curves_hold_the_mean_and_its_band_against_tokens_flops_and_time(tmp
     for axes, a_step in zip(plots.curves(compare(find_runs(tmp_path))).axes, (2048, 2048 * 3000, 1), strict=False):
         assert axes.lines[0].get_xydata().tolist() == [[50 * a_step, 3.0], [100 * a_step, 2.5]]
         assert set(axes.collections[0].get_paths()[0].vertices[:, 1].round(6)) == {2.0, 2.5, 3.0, 3.5}
-
-
-class Page(html.parser.HTMLParser):
-    def __init__(self, folder):
-        super().__init__()
-        self.tags, self.links, self.text, self.drawn = set(), [], "", []
-        self.feed((folder / "report.html").read_text())
-
-    def handle_starttag(self, tag, attributes):
-        self.tags.add(tag)
-        self.links += [value for name, value in attributes if name in ("src", "href")]
-        if tag == "img":
-            self.drawn += ElementTree.fromstring(base64.b64decode(self.links[-1].partition(",")[2])).itertext()
-
-    def handle_data(self, text):
-        self.text += text
 
 
 def test_users_names_and_model_output_stay_text(tmp_path, monkeypatch):
