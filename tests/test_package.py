@@ -19,7 +19,7 @@ ORDERS = {
     "gptjax.data": "sources tokenizers mapping checksums damage shards shard_cache examples manifest corpus "
     "shuffling packing loader preparation",
     "gptjax.storage": "stored folders run export hf models",
-    "gptjax.research": "results inspection likeness outputs plan sweep report scaling check",
+    "gptjax.research": "figures results inspection likeness outputs plan sweep report scaling check",
 }
 # These only keep released import paths working.
 FORWARDERS = {

@@ -23,22 +23,28 @@ from flax import linen as nn
 import gptjax
 from gptjax import main
 from gptjax.config import Config, flatten
+from gptjax.config.catalogue import ShippedConfig
 from gptjax.config.loading import ConfigFile, shipped_configs
 from gptjax.data import Corpus, Tokenizer, load_tokenizer
 from gptjax.inference.evaluation import Evaluation
 from gptjax.model import Layer
 from gptjax.ops.cross_entropy import Head
+from gptjax.research.inspection.batch import StepBatch
+from gptjax.research.inspection.state import RunState
 from gptjax.research.plan import Plan
 from gptjax.research.report.tables import Report
 from gptjax.research.scaling.law import ScalingLaw
 from gptjax.research.sweep.grid import SweepRun
 from gptjax.run.outcome import TrainResult
+from gptjax.run.rehearsal import DryRun
+from gptjax.run.warnings import RunWarning
 from gptjax.storage.models import Export
 
 FIXTURES = Path(__file__).parent / "fixtures"
 PINNED = FIXTURES / "surface.txt"
 # Other parts of the package need these, and users are not promised them.
-INTERNAL = r"Layer\.(execution|function|place|stored_weight)|Trainer\.(blueprint|with_frozen|schedule|follow)"
+INTERNAL = r"Layer\.(execution|function|place|stored_weight)|Trainer\.(blueprint|with_frozen|schedule|follow|lower_beside)"
+INTERNAL += r"|json train config\."  # The keys are pinned as such.
 RESULTS = Corpus, Evaluation, Export, Plan, Report, ScalingLaw, SweepRun, Tokenizer, TrainResult
 FLAX_MEMBERS = {*dir(nn.Module), "name", "parent", "scope"}  # Flax copies some of these into each subclass.
 TOY = ["--config=toy", "--config.train.steps=12", "--config.train.sample_tokens=2"]
@@ -81,7 +87,7 @@ def surface():
         yield from of_class(value) if inspect.isclass(value) else of_function(f"gptjax.{name}", value)
     yield from of_function("Trainer", gptjax.Trainer)
     yield from of_function("load_tokenizer", load_tokenizer)
-    for kind in RESULTS:
+    for kind in (*RESULTS, DryRun, RunState, RunWarning, ShippedConfig, StepBatch):
         yield from of_class(kind)
     yield from of_class(Layer, "Layer")  # Extensions are handed these two, and import neither.
     yield from of_function("Head.logits", Head.logits)
@@ -122,7 +128,11 @@ def json_fields(folder):
         ["prepare", *TOY],
         ["plan", *TOY, "--compile", "--mfu=0.5"],
         ["plan", "--parameters=10M", "--hardware=v5e-8"],
+        ["configs"],
+        ["train", *TOY, f"--workdir={folder}/run", "--dry_run"],
         ["train", *TOY, f"--workdir={folder}/run"],
+        ["inspect", f"--workdir={folder}/run"],
+        ["inspect", f"--workdir={folder}/run", "--step=1"],
         ["sample", model, "--prompt=the", "--max_new_tokens=2"],
         ["eval", model, f"--data={folder}/text.txt"],
         ["export", model, f"--out={folder}/export"],

@@ -42,7 +42,7 @@ OTHERS = {
     "train": {"microbatch_size": 1, "device_memory_gb": 1.0, "sequence_length": 4, "objective": "squared"}
     | {"dtype": "bfloat16", "precision": "fast", "remat": "full", "scan_layers": True, "attention_kernel": "plain"}
     | {"attention_block": 2, "init_from": "b", "stop_after": 1, "sample_prompts": ("a",), "wandb_project": "a"}
-    | {"trainable": ("head",)},
+    | {"trainable": ("head",), "branch_from": "b@1", "skip_spikes": 6.0, "eval_tasks": ("a",), "eval_tasks_limit": 1},
     "mesh": {"data": 1, "fsdp": 1, "tensor": 1},
 }
 
@@ -133,7 +133,8 @@ def test_a_resume_refuses_each_key_that_the_manual_does_not_let_change():
     by_fingerprint = {key for key in KEYS if key.startswith("data.")} - {"data.tokenizer", "data.vocab_size"}
     manual = "microbatch_size device_memory_gb remat scan_layers attention_kernel attention_block deterministic "
     manual += "log_every wandb_project checkpoint_every checkpoint_minutes keep_checkpoints keep_best "
-    manual += "sample_prompts sample_tokens eval_every stop_after"
+    manual += "sample_prompts sample_tokens eval_every stop_after "
+    manual += "keep_every diagnostics_every eval_tasks eval_tasks_limit sample_every"
     others = {"mesh.data", "mesh.fsdp", "mesh.tensor", "model.vocab_size"}
     assert allowed == by_fingerprint | others | {f"train.{name}" for name in manual.split()}
 

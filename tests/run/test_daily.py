@@ -70,7 +70,8 @@ def test_overrides_act_on_what_was_asked_and_not_on_what_it_resolved_to(run_file
     assert flatten(build(Config, recalled)) == flatten(build(Config, original)) | {"model.vocab_size": 15}
 
 
-def test_a_mesh_for_other_devices_is_dropped_unless_it_is_asked_for(tmp_path, capsys):
+def test_a_mesh_for_other_devices_is_dropped_unless_it_is_asked_for(tmp_path, capsys, monkeypatch):
+    monkeypatch.chdir(FIXTURES / "0.1.0")
     run = shutil.copytree(FIXTURES / "0.1.0/toy", tmp_path / "toy")
     settings = json.loads((run / "config.json").read_text())
     (run / "config.json").write_text(json.dumps(settings | {"mesh": {"data": None, "fsdp": 1024, "tensor": None}}))

@@ -25,7 +25,7 @@ OTHER = {
     **{"end_token": "</s>"},
 }
 FIELDS = ("text_field", "prompt_field", "prompt_template")
-OF_THE_RUN = {"reading_rules", "packing", "max_lost_share"}  # They hold for any data, or only permit.
+OF_THE_RUN = {"reading_rules", "packing", "max_lost_share", "val_sets"}  # They suit any data, or only permit.
 WARNED = {"fit_to_run"}  # There is nothing left to prepare.
 
 
