@@ -43,7 +43,9 @@ from gptjax.storage.models import Export
 FIXTURES = Path(__file__).parent / "fixtures"
 PINNED = FIXTURES / "surface.txt"
 # Other parts of the package need these, and users are not promised them.
-INTERNAL = r"Layer\.(execution|function|place|stored_weight)|Trainer\.(blueprint|with_frozen|schedule|follow|lower_beside)"
+INTERNAL = (
+    r"Layer\.(execution|function|place|stored_weight)|Trainer\.(blueprint|with_frozen|schedule|follow|lower_beside)"
+)
 INTERNAL += r"|json train config\."  # The keys are pinned as such.
 RESULTS = Corpus, Evaluation, Export, Plan, Report, ScalingLaw, SweepRun, Tokenizer, TrainResult
 FLAX_MEMBERS = {*dir(nn.Module), "name", "parent", "scope"}  # Flax copies some of these into each subclass.

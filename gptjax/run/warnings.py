@@ -93,6 +93,11 @@ class Watcher:
         self._best: tuple[float, int, float] = (math.inf, 0, 0.0)  # The validation loss, its step, the training loss.
         self._worse, self._turned = 0, 0  # Validations in a row above the best, and the last best that was told.
         self._logits: list[tuple[int, list[float]]] = []
+        # The first release kept no count of epochs. For a mixture, the one from its tokens is too low.
+        tokens, known = settings["train.batch_size"] * settings["train.sequence_length"], record.get("epochs", 0)
+        self._epochs_a_step = known / settings["train.steps"] or tokens / (
+            record["data"].get("train_tokens") or math.inf
+        )
 
     def read(self, line: Line) -> list[RunWarning]:
         """The warnings that this line adds."""
@@ -174,10 +179,8 @@ class Watcher:
             return
         last = step in (settings["train.steps"], *(each.get("from") for each in self._record.get("raised", ())))
         most = min(self._record["data"].get("val_tokens", math.inf) - 1, settings["train.final_eval_tokens"])
-        if (
-            last and most > settings["train.eval_tokens"] and not self._worse
-        ):  # It scores more text, so it only confirms.
-            return
+        if last and most > settings["train.eval_tokens"] and not self._worse:
+            return  # It scores more text, so it only confirms.
         if loss < best:
             self._best = (loss, step, self._recent.level)
         self._worse = self._worse + 1 if loss > best + max(0.03, 0.02 * best) else 0
@@ -187,8 +190,8 @@ class Watcher:
             advice = (
                 "The training loss still falls, so the model is overfitting. Try fewer train.steps, more text or a "
                 "higher model.dropout."
-                if self._recent.level < trained
-                else "The training loss no longer falls either. Try a lower optimizer.learning_rate."
+                if self._recent.level < trained and self._epochs_a_step * step > 1
+                else "That does not look like overfitting. Try a lower optimizer.learning_rate."
             )
             rise = f"from {best:.4g} there to {loss:.4g} at step {step:,}"
             text = f"The validation loss turned upwards after step {best_step:,}: {rise}. {advice}"
@@ -217,11 +220,8 @@ class Watcher:
             yield RunWarning("attention", step, text)
 
     def _epochs(self, step: int, _: Line) -> Iterator[RunWarning]:
-        settings, record, steps = self._settings, self._record, self._settings["train.steps"]
-        tokens = settings["train.batch_size"] * settings["train.sequence_length"]
-        # The first release kept no count. For a mixture, this one is too low.
-        each = record.get("epochs", 0) / steps or tokens / (record["data"].get("train_tokens") or math.inf)
-        branch = record.get("branch", {})
+        settings, each, steps = self._settings, self._epochs_a_step, self._settings["train.steps"]
+        branch = self._record.get("branch", {})
         began = 0 if branch.get("first_data", True) else branch["step"]  # Its trunk read other text.
         if each * (step - began) >= MANY_EPOCHS and not self._counts["epochs"] and self._count("epochs"):
             reached, mixed = min(step, began + math.ceil(MANY_EPOCHS / each)), bool(settings.get("data.mixture"))

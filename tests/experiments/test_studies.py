@@ -95,3 +95,17 @@ def test_growth_is_the_exponent():
 def test_a_mistake_gets_one_message(tmp_path, flag, message):
     done = command("equations", f"--workdir={tmp_path}", flag)
     assert done.returncode == 2 and message in done.stderr and "Traceback" not in done.stderr
+
+
+@pytest.mark.slow
+def test_gone_wrong(tmp_path, data_file):
+    for name in ("wikitext2_valid.txt", "wikitext2_test.txt"):
+        data_file(name)
+    results = quick("gone_wrong", tmp_path)
+    trunk, fixed = (results["rate"]["runs"][name] for name in ("trunk", "qk_norm"))
+    assert fixed["val_loss"][-1][1] < trunk["val_loss"][-1][1] - 0.2
+    assert fixed["logit"][-1][1] <= np.sqrt(16) + 1e-3 < trunk["logit"][-1][1] / 100  # Normed heads 16 wide.
+    junk = results["junk"]
+    (first, last), (place,) = junk["planted"], junk["row"]["found_in"]
+    assert first <= int(place.rpartition(" ")[2]) <= last
+    assert set(junk["skipped_steps"][0]) & set(junk["steps_with_junk"][0])

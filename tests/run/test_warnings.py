@@ -93,6 +93,12 @@ def test_validation_must_stay_up_to_count():
     assert "2.4 there to 2.6 at step 600" in warning.text
 
 
+@pytest.mark.parametrize(("epochs", "advice"), [(4, "is overfitting"), (2, "lower optimizer.learning_rate")])
+def test_only_text_that_was_seen_twice_is_said_to_be_overfitted(epochs, advice):
+    (warning,) = warnings(with_figure("val_loss", {100: 2.5, 200: 2.6, 300: 2.7}), {"epochs": epochs})
+    assert advice in warning.text
+
+
 def test_the_last_validation_counts_only_if_it_scores_the_same_text():
     lines = with_figure("val_loss", {250: 2.5, 500: 2.2, 1000: 2.6})
     assert told(lines) == [("validation", 500)]
