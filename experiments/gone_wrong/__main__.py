@@ -13,6 +13,7 @@ from experiments import study, wikitext
 from gptjax.data import TrainLoader
 
 HIGH_RATE, SEEDS, HELD_OUT, JUNK_SHARE = 0.2, 4, 0.05, 0.005
+AFTER = 20  # Steps that are followed after each one with junk.
 FIXES = {"qk_norm": {"model.qk_norm": True}, "slower": {"optimizer.learning_rate": HIGH_RATE / 40}}
 NAMES = {"trunk": "the trunk", "qk_norm": "branch: QK-norm", "slower": "branch: 1/40 of the rate"}
 OWN = ("data.source", "data.val_source", "seed", "model.qk_norm", "optimizer.clip_norm", "train.skip_spikes")
@@ -66,7 +67,7 @@ def course(workdir: Path) -> dict[str, Any]:
 
 
 def junk(args: argparse.Namespace, data: dict[str, str], spoiled: str) -> dict[str, Any]:
-    config = study.load_config(args, data | {"train.eval_every": 0}, OWN)
+    config = study.load_config(args, data | {"train.eval_every": 0, "train.log_every": 1}, OWN)
     cases = {"clean": {}, "junk": {"data.source": spoiled}, "skipped": {"data.source": spoiled, "train.skip_spikes": 6}}
     clips, seeds = ([0.0], 1) if args.quick else ([1.0, 0.0], SEEDS)
     grid = {"optimizer.clip_norm": clips, "seed": range(seeds)}
@@ -85,6 +86,10 @@ def junk(args: argparse.Namespace, data: dict[str, str], spoiled: str) -> dict[s
         "row": {"row": odd.row, "text": odd.text, "found_in": odd.found_in},
         "clips": clips,
         "val_losses": {name: [run.val_loss for run in runs] for name, runs in swept.items()},
+        "setbacks": {
+            name: [setback(*each) for each in zip(swept[name], swept["clean"], spoilt, strict=True)]
+            for name in ("junk", "skipped")
+        },
         "steps_with_junk": spoilt,
         "skipped_steps": skips,
     }
@@ -97,6 +102,15 @@ def steps_with_junk(clean: Any, spoiled: Any) -> list[int]:
     one, other = (TrainLoader(gptjax.prepare(gptjax.stored_config(run.workdir)), **shape) for run in (clean, spoiled))
     steps = range(1, config.train.steps + 1)
     return [step for step in steps if (one.batch(step).targets_BT != other.batch(step).targets_BT).any()]
+
+
+def setback(run: Any, clean: Any, steps: list[int]) -> list[float]:
+    """The loss above the clean run's at each of the steps after one with junk, less that at the step before it."""
+    ours, theirs = ({line["step"]: line["loss"] for line in metrics(each.workdir)} for each in (run, clean))
+    gaps = {step: ours[step] - theirs[step] for step in ours if step not in steps}
+    stretches = [[step - 1, *range(step + 1, step + 1 + AFTER)] for step in steps]
+    gaps_NA = np.array([[gaps[step] for step in each] for each in stretches if gaps.keys() >= set(each)])
+    return (gaps_NA[:, 1:] - gaps_NA[:, :1]).mean(axis=0).tolist()
 
 
 def metrics(workdir: str | Path) -> list[dict[str, Any]]:
@@ -123,6 +137,10 @@ def show(results: dict[str, Any], figure: Any) -> None:
         means = (f"{each[index].mean():.4f}" for each in losses.values())
         rows.append([label, *means, f"{saved.mean():+.4f}", ", ".join(f"{each:+.4f}" for each in saved)])
     study.print_table(["gradient", "clean text", "with junk", "with junk, skipping", "saved", "by seed"], rows)
+    shape = len(labels), -1, AFTER
+    setbacks = {name: np.reshape(each, shape).mean(axis=1) for name, each in found["setbacks"].items()}
+    rows = [[label, *(f"{each[index].max():.4f}" for each in setbacks.values())] for index, label in enumerate(labels)]
+    study.print_table(["gradient", "highest setback after junk", "with skipping"], rows)
     pairs = [(set(a), set(b)) for a, b in zip(found["steps_with_junk"], found["skipped_steps"], strict=True)]
     print(
         f"Of {sum(len(a) for a, _ in pairs)} steps with junk, {sum(len(a & b) for a, b in pairs)} were skipped; "
@@ -137,13 +155,10 @@ def show(results: dict[str, Any], figure: Any) -> None:
     left.set(xlabel="Step", ylabel="Validation loss")
     middle.set(xlabel="Step", ylabel="Largest attention logit", yscale="log")
     figure.legend(*left.get_legend_handles_labels(), loc="outside upper left", ncols=3, frameon=False)
-    for index, (label, marker) in enumerate(zip(labels, "ox", strict=False)):
-        harm_2S = [losses[name][index] - losses["clean"][index] for name in ("junk", "skipped")]
-        lines = right.plot([0, 1], harm_2S, marker=marker, color="black" if index else "#009e73", linewidth=0.6)
-        lines[0].set_label(label)
-    right.axhline(0, color=study.GREY, linewidth=0.6, linestyle=":")
-    right.set_xticks([0, 1], ["junk", "junk, skipping"])
-    right.set(ylabel="Loss above the clean run's, each seed", xlim=(-0.5, 1.5))
+    for index, (label, colour) in enumerate(zip(labels, ("#009e73", "black"), strict=False)):
+        for name, style, suffix in (("junk", "-", ""), ("skipped", ":", ", skipping")):
+            right.plot(range(1, AFTER + 1), setbacks[name][index], style, color=colour, label=label + suffix)
+    right.set(xlabel="Steps after one with junk", ylabel="Loss above the clean run's")
     right.legend(frameon=False, fontsize=8)
 
 

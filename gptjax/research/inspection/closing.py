@@ -29,7 +29,7 @@ def verdict(folder: PathLike) -> str | None:
 
 
 def _verdict(run: Run) -> str:
-    return f"{run.message} Try {SLOWER}, in a new --workdir."
+    return f"{run.message} Try {SLOWER}, in a new --workdir or with --restart."
 
 
 def _read(folder: PathLike) -> Run | None:

@@ -109,7 +109,7 @@ def _draw_list(axes: Any, run: Run, name: str, columns: int) -> None:
     axes.yaxis.set_major_locator(ticker.MaxNLocator(4, integer=True, min_n_ticks=1))
     axes.set_ylabel(kind := "Layer" if rows == run.settings["model.num_layers"] else "Entry", labelpad=2)
     _caption(axes, _peak(run.figures.lists[name], kind.lower()))
-    bar = axes.figure.colorbar(drawn, cax=axes.inset_axes((1.03, 0, 0.04, 1)))
+    bar = axes.figure.colorbar(drawn, cax=axes.inset_axes((1.03, 0, 0.04, 0.94)))
     ticks = norm.inverse(np.array([0, 0.5, 1]))
     labels = [f"{tick:.3g}" for tick in ticks]
     bar.set_ticks(
