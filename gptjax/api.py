@@ -109,14 +109,14 @@ def dry_run(config: Any, workdir: PathLike, *, restart: bool = False) -> DryRun:
         return rehearse(settings, Workdir(workdir), measuring(settings), restart)
 
 
-def stored_config(workdir: PathLike, overrides: Mapping[str, Any] | None = None, *, restart: bool = False) -> Any:
+def stored_config(workdir: PathLike, overrides: Mapping[str, Any] | None = None) -> Any:
     """As `load_config`, for the config that the run in `workdir` last started with, less its `train.stop_after`.
 
-    If `overrides` name a `train.branch_from`, and `workdir` has no run or is to `restart`, it is that trunk's config.
+    If `overrides` name a `train.branch_from`, and `workdir` has no run, it is that trunk's config.
     """
     from gptjax.run.recall import recall
 
-    return to_config_dict(recall(workdir, overrides or {}, restart))
+    return to_config_dict(recall(workdir, overrides or {}))
 
 
 @overload

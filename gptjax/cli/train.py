@@ -90,7 +90,7 @@ def _from_run(args: argparse.Namespace) -> tuple[Any, str]:
         else "Give --config to start a run, or --workdir to resume one. `gptjax configs` lists the shipped configs.",
     )
     gptjax.connect(args.coordinator, args.num_processes, args.process_id)
-    return gptjax.stored_config(args.workdir, args.overrides, restart=args.restart), args.workdir
+    return gptjax.stored_config(args.workdir, args.overrides), args.workdir
 
 
 def _forecast(plan: "DryRun") -> str:
@@ -102,6 +102,8 @@ def _forecast(plan: "DryRun") -> str:
         "in {path}. The run makes {epochs:.2f} epochs of them."
     ).format_map(plan.data)
     begin = f"resume from step {plan.step:,}" if plan.step else "start"
+    if not plan.step and (weights := plan.config["train"]["init_from"]):
+        begin = f"start from the weights of {weights}"
     if plan.branch_from:
         begin = f"branch from step {plan.step:,} of {plan.branch_from}"
     if plan.set_aside:

@@ -7,6 +7,7 @@ from typing import Any
 
 from gptjax.config.data import READING_KEYS
 from gptjax.research.results import Run
+from gptjax.run.trunk import SCHEDULE
 
 _READING = [f"data.{key}" for key in (*READING_KEYS, "max_val_tokens") if key != "skip_broken"]
 _SPLITTING = ("data.source", "data.mixture", "data.val_fraction", "data.max_tokens")
@@ -76,11 +77,15 @@ def _of_branches(runs: Sequence[Run]) -> list[str]:
         for (name, _), fingerprints in began.items()
         if len(fingerprints) > 1
     ]
-    parted = [name for name, branch in branches.items() if branch.get("schedule_differs_at")]
+    parted = [
+        name
+        for name, branch in branches.items()
+        if branch.get("schedule_differs_at") or branch.get("changed", {}).keys() - set(SCHEDULE)
+    ]
     if parted and len({run.tokens for run in runs}) > 1:
         found.append(
-            "these branches began after their schedules had left the trunk's, so they are no ordinary runs of their "
-            f"lengths: {_listed(parted)}."
+            "these branches' trunks had other settings or learning rates than they, so they are no ordinary runs of "
+            f"their lengths: {_listed(parted)}."
         )
     return found
 

@@ -99,12 +99,23 @@ def find_runs(folder: PathLike) -> list[Run]:
     path = as_path(folder)
     require(path.is_dir(), f"There is no folder {folder}. Name a sweep's or a run's work directory.")
     inner = [path] if holds_run(path) else sorted(filter(holds_run, path.iterdir()), key=str)
-    require(inner, f"There are no runs in {folder}. Name a sweep's or a run's work directory.")
+    others = set() if inner == [path] else set(path.iterdir()) - set(inner)
+    deeper = ", ".join(sorted(map(str, filter(_holds_runs, others))))
+    advice = f"Name a sweep's or a run's work directory{f', such as {deeper}' * bool(deeper)}."
+    require(inner, f"There are no runs in {folder}. {advice}")
+    if deeper:
+        console.warn(f"these folders of runs are left out: {deeper}. Name each on its own.")
     return [read_run(place) for place in inner]
 
 
 def holds_run(path: epath.Path) -> bool:
     return is_workdir(path) or (path / ENTRY).exists()
+
+
+def _holds_runs(path: epath.Path) -> bool:
+    with contextlib.suppress(OSError):  # A file, or a folder that is not ours to read.
+        return any(map(holds_run, itertools.islice(path.iterdir(), 100)))
+    return False
 
 
 def read_entry(path: epath.Path) -> dict[str, Any]:

@@ -16,7 +16,7 @@ from gptjax.run.resume import as_stored
 from gptjax.run.schedule import Schedule, first_difference
 from gptjax.run.source import fingerprint, open_source
 from gptjax.run.trainer import Trainer
-from gptjax.run.trunk import SCHEDULE, changes, find_trunk, following, spelled, trunk_name
+from gptjax.run.trunk import SCHEDULE, changes, find_trunk, following, spelled, trunk_name, trunk_now
 from gptjax.storage.run.workdir import Workdir, is_workdir
 from gptjax.system import console, hosts
 from gptjax.system.bucket import reaching
@@ -50,6 +50,16 @@ class Fork:
             if type(error) is not Error or not self.changed:
                 raise
             raise Error(f"The trunk's state does not suit this branch, with {spelled(self.changed)}. {error}") from None
+
+    def warn_if_replaced(self, before: dict[str, Any] | None) -> None:
+        """`before` is the record of the branch that this one restarts."""
+        if not before or before["from"] != str(self.trunk.path) or (now := trunk_now(before)) == before["from"]:
+            return
+        if fingerprint(f"{self.trunk.path}@{before['step']}") != before["fingerprint"]:
+            console.warn(
+                f"{self.trunk.path} has been restarted since the old run branched from it. The new run branches from "
+                f"what is there now. For the old trunk, give --config.train.branch_from={now}@{before['step']}."
+            )
 
     def notes(self) -> dict[str, Any]:
         """The checkpoint's, without the trunk's log. Only the branch's own steps are ranked."""

@@ -42,6 +42,10 @@ def brief(ready: Ready, workdir: Workdir, step: int) -> None:
         note(sentence)
     for sentence in loader.warnings():
         warn(sentence)
+    earlier = workdir.read_record().get("val_sets", {}) if step and ready.val_sets else {}
+    for name, now in ready.val_sets.items():
+        if earlier.get(name, now) != now:
+            warn(f"the text of {name} in data.val_sets has changed, so val_loss/{name} does not compare with before.")
     announce_unused(asked, model.vocabulary)
     if (trained := count_parameters(trainer.blueprint.trained)) < count_parameters(trainer.specs):
         note(f"train.trainable names {trained:,} parameters. The others are frozen.")

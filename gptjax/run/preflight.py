@@ -43,6 +43,7 @@ class Ready:
     loader: TrainLoader
     validation: Validation
     measuring: list[Task]
+    val_sets: dict[str, str]  # The fingerprint of each.
 
 
 def preflight(
@@ -59,6 +60,8 @@ def preflight(
     stored = workdir.read_config() if holds_run and not restart else None
     config, source, fork = open_origin(config, Workdir(aside.next_place(workdir.path)) if restart else workdir, stored)
     trunk = fork.trunk if fork else None
+    if fork and restart and (old := hosts.is_first() and aside.stored_run(workdir.path)):
+        fork.warn_if_replaced(old.read_record().get("branch"))
     asked = inherit(config, trunk.read_config() if trunk else stored, source)
     if stored:
         resume.require_same_settings(asked, stored, workdir)
@@ -100,7 +103,7 @@ def preflight(
         trainer.follow(fork.schedule)
     if not stored:  # A stored run may have no steps left.
         trainer.compile_ahead()
-    return Ready(config, asked, stored, source, fork, corpus, trainer, loader, validation, measuring)
+    return Ready(config, asked, stored, source, fork, corpus, trainer, loader, validation, measuring, sets.fingerprints)
 
 
 def require_layout(config: Config, vocab_size: int) -> None:

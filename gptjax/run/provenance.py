@@ -54,6 +54,7 @@ def record_start(ready: Ready, workdir: Workdir, step: int, frozen: dict[str, st
         "flops_per_token": trainer.flops_per_token,
         "data": {**corpus.summary(), **fingerprints, "in_workdir": in_workdir},
         "epochs": ready.loader.epochs(trainer.config.train.steps),
+        "val_sets": earlier.get("val_sets", {}) | ready.val_sets,
         "frozen_models": frozen,
         "asked": what_was_asked(ready.config, asked, trainer.config),
         "starts": [*earlier.get("starts", []), start],

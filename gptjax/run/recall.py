@@ -42,9 +42,9 @@ def what_was_asked(config: Config, inherited: Config, settled: Config) -> dict[s
     }
 
 
-def recall(workdir: PathLike, overrides: Mapping[str, Any], restart: bool) -> Config:
+def recall(workdir: PathLike, overrides: Mapping[str, Any]) -> Config:
     """See `gptjax.stored_config`."""
-    run = _base(workdir, overrides.get("train.branch_from"), restart)
+    run = _base(workdir, overrides.get("train.branch_from"))
     with reaching(run.path):
         record = run.read_record()
         stored = _read_config(run, record)
@@ -79,10 +79,9 @@ def with_paths(config: Config, moved: Callable[[str, str], str]) -> Config:
     return config
 
 
-def _base(workdir: PathLike, trunk: Any, restart: bool) -> Workdir:
+def _base(workdir: PathLike, trunk: Any) -> Workdir:
     with reaching(workdir):
-        run = stored_run(workdir)
-        if run and not (trunk and restart):
+        if run := stored_run(workdir):
             return run
         if not trunk:
             raise _no_run(workdir)

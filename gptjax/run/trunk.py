@@ -12,6 +12,7 @@ from gptjax.model import build_model
 from gptjax.run import resume
 from gptjax.run.settings import ADAPTABLE, ADAPTABLE_PARTS, inherit, settle
 from gptjax.run.source import fingerprint, runs_in, with_source_model
+from gptjax.storage.run import aside
 from gptjax.storage.run.workdir import Workdir, is_workdir
 from gptjax.system import console
 from gptjax.system.bucket import reaching
@@ -56,6 +57,15 @@ def find_trunk(config: Config) -> tuple[Workdir, str]:
     return fitting[0], checkpoint or "latest"
 
 
+def trunk_now(branch: dict[str, Any]) -> str:
+    """Of a branch's record: where its trunk lay, or where a restart has since set that aside."""
+    with contextlib.suppress(Error, OSError):
+        for place in aside.places(as_path(branch["from"])):
+            if (found := fingerprint(f"{place}@{branch['step']}")) and found == branch.get("fingerprint"):
+                return str(place)
+    return str(branch["from"])
+
+
 def following(config: Config, trunk: Workdir) -> tuple[Config, "StoredModel | None"]:
     """The config under the trunk's rules and with its tokenizer, or a refusal. A branch can stand for its trunk.
 
@@ -89,7 +99,11 @@ def following(config: Config, trunk: Workdir) -> tuple[Config, "StoredModel | No
             name, weights = trunk_name(config), keys in (_STATE, _ORDER)
             raise Error(
                 f"A branch of {name} cannot change {spelled(refused)}: {why}. Keep the trunk's setting"
-                + (f", or take only the weights, with train.init_from={name}." if weights else ".")
+                + (
+                    f", or take only the weights: give a --config, with train.init_from={name}."
+                    if weights
+                    else ", or train from the start."
+                )
             )
     return config, source
 

@@ -66,12 +66,12 @@ class ValidationSets(Task):
     def __init__(self, trainer: Trainer, corpus: Corpus, places: dict[str, str]) -> None:
         self._trainer, self._train, self._windows = trainer, trainer.config.train, {}
         length, sizes = trainer.config.sequence_length, (self._train.eval_tokens, self._train.final_eval_tokens)
-        sources = trainer.config.data.named_val_sets
+        sources, self.fingerprints = trainer.config.data.named_val_sets, dict[str, str]()
         for name, place in places.items():
             with blaming(name):
                 data = dataclasses.replace(trainer.config.data, source=sources[name], mixture=(), weights=())
                 own = open_corpus(place, data, corpus.tokenizer, remade=True)
-                report = Report((), own.validations, length)
+                report, self.fingerprints[name] = Report((), own.validations, length), own.fingerprint
                 report.require_enough()
                 self._windows[name] = [ValidationSet(own, context_length=length, max_tokens=size) for size in sizes]
             for warning in report.warnings():

@@ -122,7 +122,7 @@ class Watcher:
         elif loss is not None and usual is not None and usual > self._bar and not self._blown:  # But for their level.
             yield from self._blew_up(step, f"it rose from {self._low:.3g} to {loss:.3g}")
         spiked = "" if usual is None or loss is None else f"from about {usual:.3g} to {loss:.3g}"
-        look = f"`gptjax inspect --step={step}` shows that batch."
+        look = f"With --step={step}, `gptjax inspect` shows that batch."
         if skipped:
             if self._count("skipped"):
                 cause = f"The loss spiked {spiked}" if spiked else "The loss or the gradient norm was out of line"

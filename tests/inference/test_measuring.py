@@ -169,6 +169,16 @@ def test_a_set_whose_text_has_changed_is_prepared_again_in_its_place(run_file, t
         assert gptjax.data.open_corpus(folder).val_tokens == len(text)
 
 
+def test_a_resume_tells_of_a_set_whose_text_has_changed(run_file, tmp_path, capsys):
+    (tmp_path / "set.txt").write_text("the cat sat")
+    config = gptjax.load_config(run_file, {"data.val_sets": [f"a={tmp_path}/set.txt"], "train.stop_after": 1})
+    gptjax.train(config, tmp_path / "run")
+    for text, told in (("the cat sat", False), ("a mat", True)):
+        (tmp_path / "set.txt").write_text(text)
+        gptjax.dry_run(None, tmp_path / "run")
+        assert ("val_loss/a does not compare" in capsys.readouterr().err) == told
+
+
 @pytest.fixture
 def task_file(tmp_path, monkeypatch):
     monkeypatch.setenv("HF_DATASETS_OFFLINE", "1")

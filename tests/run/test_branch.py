@@ -9,6 +9,8 @@ import pytest
 from runs import metrics, snapshot, write_corpus
 
 import gptjax
+from gptjax.research.report.lineage import with_trunks
+from gptjax.research.results import find_runs
 from gptjax.run.branch import Fork
 from gptjax.storage.run.workdir import Workdir
 
@@ -157,6 +159,18 @@ def test_what_the_stored_state_cannot_take_is_refused_by_name(train, trunk, tmp_
     with pytest.raises(gptjax.Error, match=rf"cannot change {key} from|^{key}={value} is not past step 8"):
         train(tmp_path / "new", train__branch_from=f"{trunk}@8", **WSD | {key: value})
     assert not (tmp_path / "new").exists()
+
+
+def test_a_trunk_is_followed_when_a_restart_sets_it_aside(train, trunk, tmp_path, capsys):
+    first, branch = shutil.copytree(trunk, tmp_path / "trunk"), tmp_path / "branch"
+    train(branch, train__branch_from=f"{first}@8", optimizer__weight_decay=0.5, train__stop_after=9, **WSD)
+    gptjax.train(gptjax.stored_config(first, {"optimizer.clip_norm": 0.01, "train.stop_after": 8}), first, restart=True)
+    aside = str(first / "run.set-aside-1")
+    assert gptjax.inspect(branch).branch == {"from": aside, "step": 8}
+    assert gptjax.inspect(branch, 3).workdir == str(with_trunks(find_runs(branch))[0][0].trunk.path) == aside
+    gptjax.dry_run(None, branch, restart=True)
+    assert f"For the old trunk, give --config.train.branch_from={aside}@8." in capsys.readouterr().err
+    assert gptjax.stored_config(branch, {"train.branch_from": f"{aside}@4"}).optimizer.weight_decay == 0.5
 
 
 def test_a_wrong_step_or_place_is_refused(train, trunk, tmp_path):

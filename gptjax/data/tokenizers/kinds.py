@@ -47,7 +47,7 @@ class CharTokenizer(Tokenizer):
                 unknown = text[ids.argmin()]
                 raise Error(
                     f"The character {unknown!r} (U+{ord(unknown):04X}) is not among the char tokenizer's "
-                    f"{len(self.characters)}. Remove it, or train with data.tokenizer=byte or bpe."
+                    f"{len(self.characters)}. Remove it, or train from the start with data.tokenizer=byte or bpe."
                 )
         return encoded
 

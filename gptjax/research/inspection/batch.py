@@ -15,6 +15,7 @@ from gptjax.research.inspection.places import Source, find_in_files, name_source
 from gptjax.research.inspection.state import figure, layer_table, layers_of, open_run
 from gptjax.research.results import Run, holds_run, read_run
 from gptjax.run.source import fingerprint
+from gptjax.run.trunk import trunk_now
 from gptjax.storage.run.workdir import Workdir
 from gptjax.system import console
 from gptjax.system.errors import Error, Outage, require
@@ -96,7 +97,7 @@ def batch_of(folder: PathLike, step: int) -> StepBatch:
 def _trunk(run: Run, step: int) -> Run | None:
     """None if it is gone, but had the branch's own data, and so its batches."""
     branch = run.record["branch"]
-    if holds_run(path := as_path(branch["from"])) and (trunk := read_run(path)).starts:
+    if holds_run(path := as_path(trunk_now(branch))) and (trunk := read_run(path)).starts:
         same = fingerprint(f"{path}@{branch['step']}") in (None, branch["fingerprint"])  # It may have been pruned.
         if same and trunk.starts[0]["time"] <= run.starts[0]["time"]:
             return trunk

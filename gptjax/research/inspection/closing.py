@@ -20,16 +20,12 @@ def sum_up(folder: PathLike) -> None:
         told = (f"  {warning.text}" for warning in run.warnings if warning in firsts)
         console.note("\n".join([f"The run's warnings{more}:", *told]))
     if run.status == "diverged":
-        console.warn(_verdict(run))
+        console.warn(f"{run.message} Try {SLOWER}, in a new --workdir or with --restart.")
 
 
 def verdict(folder: PathLike) -> str | None:
     """How the run has diverged, if it has."""
-    return _verdict(run) if (run := _read(folder)) and run.status == "diverged" else None
-
-
-def _verdict(run: Run) -> str:
-    return f"{run.message} Try {SLOWER}, in a new --workdir or with --restart."
+    return run.message if (run := _read(folder)) and run.status == "diverged" else None
 
 
 def _read(folder: PathLike) -> Run | None:

@@ -7,12 +7,13 @@ from typing import Any
 
 from gptjax.research.results import Run, find_runs, holds_run, read_run
 from gptjax.run.task import falls_on
+from gptjax.run.trunk import trunk_now
 from gptjax.run.warnings import RunWarning
 from gptjax.storage.run.claim import is_claimed
 from gptjax.storage.run.workdir import Workdir
 from gptjax.system import console
-from gptjax.system.errors import Error
-from gptjax.system.files import PathLike, as_path
+from gptjax.system.errors import Error, require
+from gptjax.system.files import PathLike, as_path, split_checkpoint
 
 _TIMED_LINES = 10
 _LISTED = 12  # Of checkpoints.
@@ -29,7 +30,10 @@ class RunState:
     """The last that was logged or saved."""
     steps: int
     loss: float | None
+    """The last that was logged, at `loss_step`."""
+    loss_step: int | None
     val_loss: float | None
+    val_loss_step: int | None
     checkpoints: list[int]
     best: int | None
     kept: list[int]
@@ -49,12 +53,12 @@ class RunState:
         saved = [f"{step} ({', '.join(mark)})" if mark else str(step) for step, mark in marks.items()]
         if len(saved) > _LISTED:
             saved[_LISTED // 2 : -_LISTED // 2] = [f"{len(saved) - _LISTED:,} more (the best of all is {self.best})"]
-        losses = {"training": self.loss, "validation": self.val_loss}
+        losses = ("training", self.loss, self.loss_step), ("validation", self.val_loss, self.val_loss_step)
         facts = {
             "Run": self.workdir,
             "State": f"{self.status} at step {self.step:,} of {self.steps:,}. {self.message or ''}".rstrip(),
             "Branch of": self.branch and f"{self.branch['from']}@{self.branch['step']}",
-            "Loss": ", ".join(f"{name} {value:.4f}" for name, value in losses.items() if value is not None),
+            "Loss": ", ".join(f"{name} {value:.4f} at step {step:,}" for name, value, step in losses if step),
             "Speed": self.tokens_per_second and f"{console.quantity(self.tokens_per_second)} tokens/s",
             "Time left": self.seconds_left and console.duration(self.seconds_left),
             "Checkpoints": ", ".join(saved) or "none",
@@ -69,6 +73,8 @@ class RunState:
 def open_run(folder: PathLike) -> Run:
     if holds_run(path := as_path(folder)):
         return read_run(path)
+    run, checkpoint = split_checkpoint(folder)
+    require(not checkpoint, f"inspect takes a whole run. Give --workdir={run}, and --step for one of its steps.")
     try:
         runs = find_runs(path)
     except Error:
@@ -98,8 +104,9 @@ def state_of(folder: PathLike) -> RunState:
         ends = {run.settings["train.stop_after"]: "paused", steps: "finished"}
         status = ends[resumes] if resumes in ends and not checkpoints.notes(resumes).get("unlogged") else "interrupted"
 
-    def latest(name: str) -> Any:
-        return next((line[name] for line in reversed(lines) if name in line), None)
+    def latest(name: str) -> dict[str, Any]:
+        line: dict[str, Any] = next((line for line in reversed(lines) if name in line), {})
+        return {name: line.get(name), f"{name}_step": line.get("step")}
 
     speeds = [line["tokens_per_second"] for line in lines[1:] or lines if line.get("tokens_per_second")]
     speed, left = statistics.median(speeds[-_TIMED_LINES:]) if speeds else None, None
@@ -115,14 +122,14 @@ def state_of(folder: PathLike) -> RunState:
         message=None if running else run.message,
         step=step,
         steps=steps,
-        loss=latest("loss"),
-        val_loss=latest("val_loss"),
+        **latest("loss"),
+        **latest("val_loss"),
         checkpoints=saved,
         best=checkpoints.best(),
         kept=[each for each in saved if falls_on(each, every) or each in run.record.get("kept", ())],
         tokens_per_second=speed,
         seconds_left=left,
-        branch=branch and {key: branch[key] for key in ("from", "step")},
+        branch=branch and {"from": trunk_now(branch), "step": branch["step"]},
         layers=layers_of(diagnosed),
         layers_step=diagnosed.get("step"),
         warnings=run.warnings,

@@ -11,6 +11,7 @@ from etils import epath
 
 from gptjax.research.results import Run, read_run
 from gptjax.run.source import fingerprint
+from gptjax.run.trunk import trunk_now
 from gptjax.storage.run.workdir import is_workdir
 from gptjax.system.bucket import reaching
 from gptjax.system.errors import Error
@@ -60,8 +61,10 @@ def with_trunks(runs: list[Run]) -> tuple[list[Run], list[str]]:
 
 
 def _places(branch: Run) -> Iterator[str]:
-    """Where its trunk would lie if they had been moved or copied together, and then where it lay."""
+    """Where a restart has put its trunk, where that would lie if they had been moved together, and where it lay."""
     recorded = branch.record["branch"]["from"]
+    if (now := trunk_now(branch.record["branch"])) != recorded:
+        yield now
     parts = PurePosixPath(recorded).parts[1:]
     folder: epath.Path = branch.path
     for _ in range(_LEVELS):

@@ -11,12 +11,18 @@ from gptjax.system import console
 from gptjax.system.errors import require
 from gptjax.system.files import PathLike, as_path, names_in, read_json, write_atomic, write_json
 
+_PLACE = re.compile(r"run\.set-aside-\d+")
 _SETTINGS = (originals.NAME, "config.json", "run.json")
 NAMES = (
     *("checkpoints", "metrics.jsonl", "metrics-set-aside.jsonl", "tensorboard", "wandb_id.txt", "sweep.json"),
     *("tokenizer", *_SETTINGS),
 )
 """What belongs to one run. Whatever else its folder holds may be the user's."""
+
+
+def places(folder: epath.Path) -> list[epath.Path]:
+    """Of the runs that have been set aside there."""
+    return [folder / name for name in sorted(names_in(folder)) if _PLACE.fullmatch(name)]
 
 
 def next_place(folder: epath.Path) -> epath.Path:
@@ -36,7 +42,7 @@ def under_way(folder: epath.Path) -> epath.Path | None:
     if RESTARTING not in names_in(folder):
         return None
     name = str(read_json(folder / RESTARTING).get("to"))
-    require(re.fullmatch(r"run\.set-aside-\d+", name), f"{folder / RESTARTING} is not as gptjax wrote it. Remove it.")
+    require(_PLACE.fullmatch(name), f"{folder / RESTARTING} is not as gptjax wrote it. Remove it.")
     return folder / name
 
 

@@ -166,6 +166,7 @@ def test_mistakes_are_named(junky, tmp_path, capsys):
     for flags, words in (
         ([f"--workdir={tmp_path}"], "There is no run"),
         ([f"--workdir={FIXTURES / 'sweep'}"], "is a folder of runs"),
+        ([f"--workdir={junky[0] / 'run'}@60"], "and --step for one of its steps"),
         ([f"--workdir={junky[0] / 'run'}", "--step=0"], "from 1 to 100"),
         ([f"--workdir={junky[0] / 'run'}", "--step=101"], "from 1 to 100"),
     ):

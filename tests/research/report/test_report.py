@@ -174,6 +174,17 @@ def test_a_folder_without_runs(tmp_path, capsys, name, message):
     assert message in capsys.readouterr().err
 
 
+def test_a_sweep_inside_the_folder_is_named(tmp_path, capsys):
+    (tmp_path / "notes.txt").write_text("")
+    (tmp_path / "sweep").mkdir()
+    write_run(tmp_path / "sweep", 2.0)
+    with pytest.raises(gptjax.Error, match=f"such as {tmp_path}/sweep"):
+        find_runs(tmp_path)
+    write_run(tmp_path, 2.0)
+    assert len(find_runs(tmp_path)) == 1
+    assert f"left out: {tmp_path}/sweep." in capsys.readouterr().err
+
+
 def test_a_run_that_lacks_a_later_key_counts_as_having_its_default(tmp_path):
     old = write_run(tmp_path, 2.0)
     stored = json.loads((old / "config.json").read_text())

@@ -60,3 +60,7 @@ def test_branches_that_are_no_ordinary_runs_or_began_apart_are_told(trunks):
     assert ["began from different checkpoints" in text for text in caveats(runs)] == [True]
     runs[0].settings["train.steps"] = 12
     assert "no ordinary runs of their lengths" in caveats(runs)[1]
+    for changed, told in (("train.steps", False), ("optimizer.weight_decay", True)):
+        for run in runs:
+            run.record["branch"] = {"name": "t@auto", "from": "/t", "changed": {changed: [5, 1]}}
+        assert any("no ordinary runs" in text for text in caveats(runs)) == told
