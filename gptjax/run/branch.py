@@ -76,7 +76,8 @@ class Fork:
 
         def recall() -> Any:
             train = trainer.config.train
-            return jax.lax.scan(lambda r, new_2: judge(train, r, *new_2)[::-1], nothing_recent(train), figures_N2)[0]
+            first: Any = nothing_recent(train)
+            return jax.lax.scan(lambda recent, new_2: judge(train, recent, *new_2)[::-1], first, figures_N2)[0]
 
         return state._replace(recent=jax.jit(recall, out_shardings=trainer.shardings.recent)())
 

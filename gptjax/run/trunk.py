@@ -47,8 +47,8 @@ def find_trunk(config: Config) -> tuple[Workdir, str]:
             f"train.branch_from={name} names no run. Give a work directory and a step, as in runs/trunk@1000. "
             "An export or a Hub model has no optimizer state: start from it with train.init_from.",
         )
-        fitting = _fitting(config, runs)
-    fitting = [run for run, alike in fitting if alike or len(fitting) == 1]
+        possible = _fitting(config, runs)
+    fitting = [run for run, alike in possible if alike or len(possible) == 1]
     require(
         len(fitting) == 1,
         f"train.branch_from={name} names a sweep, in which {len(fitting) or 'none'} of {len(runs)} runs have this "

@@ -12,6 +12,7 @@ from matplotlib.figure import Figure
 
 from gptjax.research.figures import Series
 from gptjax.research.report.drawing import ALARM, COLOURS, grid, is_wide, label_ticks, plain, scale_to
+from gptjax.research.report.lineage import trunks_of
 from gptjax.research.results import Run
 from gptjax.system import console
 
@@ -43,10 +44,12 @@ def _with_trunk(run: Run, pick: Callable[[Run], Series | None]) -> Series | None
         return None
     parts, first = [own], run.branched_at - 2 * (own.steps[-1] - run.branched_at)
     end = run.branched_at
-    while run.trunk and (theirs := pick(run := run.trunk)) and theirs.values.shape[1:] == own.values.shape[1:]:
+    for trunk in trunks_of(run):
+        if not (theirs := pick(trunk)) or theirs.values.shape[1:] != own.values.shape[1:]:
+            break
         kept = (theirs.steps >= first) & (theirs.steps <= min(end, own.steps[0] - 1))
         parts.insert(0, Series(theirs.steps[kept], theirs.values[kept]))
-        end = min(end, run.branched_at)
+        end = min(end, trunk.branched_at)
     return Series(np.concatenate([part.steps for part in parts]), np.concatenate([part.values for part in parts]))
 
 
@@ -97,7 +100,7 @@ def _draw_list(axes: Any, run: Run, name: str, columns: int) -> None:
     (image, left), rows = pooled(series, columns), series.values.shape[1]
     finite = image[np.isfinite(image)]
     low, high = (finite.min(), finite.max()) if finite.size else (0, 1)
-    norm = colors.Normalize(low, high)
+    norm: Any = colors.Normalize(low, high)
     if low >= 0 and is_wide(finite):  # Beyond six powers of ten, a blow-up would leave all else one colour.
         norm = colors.LogNorm(max(finite[finite > 0].min(), (middle := np.median(finite[finite > 0])) / 1e3), clip=True)
         norm.vmax = min(high, max(middle * 1e3, norm.vmin * 1e6))

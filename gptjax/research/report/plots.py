@@ -19,7 +19,7 @@ def curves(comparison: Comparison) -> Figure:
     logged = {name for group in comparison.groups for run in group.runs for name in run.figures.numbers}
     metrics = [comparison.metric] * (comparison.metric in logged)
     metrics += ["loss"] * (comparison.metric == "val_loss" or not metrics)  # It is in nats a token.
-    figure, lines = Figure(figsize=(12, 3.1 * len(metrics) + 0.6), layout="constrained"), {}
+    figure, lines = Figure(figsize=(12, 3.1 * len(metrics) + 0.6), layout="constrained"), dict[str, Any]()
     for metric, row in zip(metrics, figure.subplots(len(metrics), 3, sharey="row", squeeze=False), strict=True):
         # The first sets the shared limits last, since it has every curve.
         for against, axes in zip(("seconds", "flops", "tokens"), row[::-1], strict=True):
@@ -32,7 +32,7 @@ def curves(comparison: Comparison) -> Figure:
 
 def figures(comparison: Comparison, names: list[str]) -> Figure:
     """A panel for each of these numbers, against the step."""
-    (figure, panels), lines = grid(len(names)), {}
+    (figure, panels), lines = grid(len(names)), dict[str, Any]()
     for name, axes in zip(names, panels, strict=True):
         lines |= draw_curves(axes, comparison, name, "steps")
         axes.set_title(plain(name, 38), loc="left", fontweight="bold", fontsize=9)
