@@ -139,8 +139,10 @@ def show(results: dict[str, Any], figure: Any) -> None:
     study.print_table(["gradient", "clean text", "with junk", "with junk, skipping", "saved", "by seed"], rows)
     shape = len(labels), -1, AFTER
     setbacks = {name: np.reshape(each, shape).mean(axis=1) for name, each in found["setbacks"].items()}
-    rows = [[label, *(f"{each[index].max():.4f}" for each in setbacks.values())] for index, label in enumerate(labels)]
-    study.print_table(["gradient", "highest setback after junk", "with skipping"], rows)
+    rows = [
+        [label, *(f"{each[index].mean():+.4f}" for each in setbacks.values())] for index, label in enumerate(labels)
+    ]
+    study.print_table(["gradient", f"setback over the {AFTER} steps after junk", "with skipping"], rows)
     pairs = [(set(a), set(b)) for a, b in zip(found["steps_with_junk"], found["skipped_steps"], strict=True)]
     print(
         f"Of {sum(len(a) for a, _ in pairs)} steps with junk, {sum(len(a & b) for a, b in pairs)} were skipped; "
@@ -159,7 +161,8 @@ def show(results: dict[str, Any], figure: Any) -> None:
         for name, style, suffix in (("junk", "-", ""), ("skipped", ":", ", skipping")):
             right.plot(range(1, AFTER + 1), setbacks[name][index], style, color=colour, label=label + suffix)
     right.set(xlabel="Steps after one with junk", ylabel="Loss above the clean run's")
-    right.legend(frameon=False, fontsize=8)
+    right.set_ylim(top=right.get_ylim()[1] + 0.5 * np.ptp(right.get_ylim()))  # Room for the legend.
+    right.legend(frameon=False, fontsize=8, loc="upper right")
 
 
 if __name__ == "__main__":

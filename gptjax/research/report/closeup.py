@@ -31,7 +31,7 @@ def closeup(run: Run, names: list[str], columns: int) -> Figure:
     for name, axes in zip(names, panels[len(numbers) :], strict=True):
         _draw_list(axes, run, name, columns)
     for axes in panels:
-        if run.branched_at > axes.get_xlim()[0]:
+        if run.branched_at > max(0, axes.get_xlim()[0]):
             axes.axvline(run.branched_at, color="white", gapcolor="#1b1f24", linestyle="--", linewidth=1)
         label_ticks(axes.xaxis, console.quantity, whole=True)
         axes.set_xlabel("Step", labelpad=1)

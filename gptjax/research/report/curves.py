@@ -1,6 +1,5 @@
 """Draws any logged number for all groups in one panel, each branch from its trunk."""
 
-import collections
 import math
 import textwrap
 from pathlib import PurePosixPath
@@ -114,13 +113,12 @@ def _frame(axes: Any, name: str, against: str, curves: list[tuple[Run, np.ndarra
 
 def _curve(runs: list[Run], name: str, against: str) -> np.ndarray:
     """Rows of the position, the mean and its standard error, over the seeds that have come so far."""
-    seeds = collections.defaultdict(list)
-    for run in runs:
-        for stretch, (_, x, y) in _points(run, name, against).items():
-            seeds[stretch].append((x, y))
-    points = []
-    for stretch in sorted(seeds):
-        xs, ys = zip(*seeds[stretch], strict=True)
+    seeds, points = [found for run in runs if (found := _points(run, name, against))], []
+    for stretch in sorted(set().union(*seeds)):
+        there = [seed for seed in seeds if min(seed) <= stretch <= max(seed)]
+        if not all(stretch in seed for seed in there):  # Only those that spiked have logged it.
+            continue
+        _, xs, ys = zip(*(seed[stretch] for seed in there), strict=True)
         mean, count = sum(ys) / len(ys), len(ys)
         error = math.sqrt(sum((y - mean) ** 2 for y in ys) / (count - 1) / count) if count > 1 else 0
         points.append((sum(xs) / count, mean, error))

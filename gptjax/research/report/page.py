@@ -66,7 +66,7 @@ def render(
         bands += " A branch leaves its trunk at a ring, and goes on from the trunk's tokens, FLOPs and seconds."
     if any(run.metrics for run in comparison.runs):
         parts += [tag("h2", "Curves"), tag("p", bands), _image(lambda: plots.curves(comparison), "Loss curves")]
-    if comparison.keys and ranked:
+    if comparison.keys and ranked and len(groups) > 1:
         parts += [tag("h2", "Settings"), _image(lambda: plots.settings(comparison), "Final loss by each setting")]
 
     names = dict.fromkeys(name for run in comparison.runs for name in run.figures.numbers)

@@ -50,6 +50,13 @@ def test_the_page_has_every_figure_warning_and_sample_as_text(tmp_path):
     assert (row["val_loss/code"], row["warnings"], row[f"'{HOSTILE}"]) == ("1.25", "spike at step 60", "100.0")
 
 
+def test_a_step_that_only_one_seed_logged_is_not_the_mean_of_all(tmp_path):
+    write_run(tmp_path, 2.0, {"seed": 0})
+    write_run(tmp_path, 3.0, {"seed": 1}, steps=(1, 50, 70, 100))
+    line = plots.curves(compare(find_runs(tmp_path))).axes[0].lines[0]
+    assert line.get_xydata().tolist() == [[50 * A_STEP, 3.0], [100 * A_STEP, 2.5]]
+
+
 def test_one_step_in_a_hundred_thousand_stays_in_the_pictures(tmp_path):
     steps, values = np.arange(1, 100_001), np.ones((100_000, 3))
     values[76_543, 1], values[12_345, 2] = 50, np.nan
