@@ -12,7 +12,7 @@ from gptjax.config import Config, build, flatten
 from gptjax.main import main
 from gptjax.storage.run.claim import claim
 from gptjax.system.bucket_path import DiskPath
-from gptjax.system.files import as_path
+from gptjax.system.files import as_path, names_in
 
 pytestmark = pytest.mark.one_version
 FIXTURES = Path(__file__).parents[1] / "fixtures"
@@ -168,3 +168,26 @@ def test_a_restart_can_branch_from_the_run_that_it_sets_aside(paused, unbroken):
     assert main(["train", "--workdir=a", "--restart", "--config.train.branch_from=a@10"]) == 0
     assert metrics(paused) == metrics(unbroken)[10:]
     assert json.loads((paused / "run.json").read_text())["branch"]["from"] == str(paused / "run.set-aside-1")
+
+
+@pytest.mark.slow
+def test_a_run_on_a_bucket_is_inspected_branched_and_restarted(bucket, run_file, unbroken):
+    trunk, branch, seen = f"{bucket}/trunk", f"{bucket}/branch", []
+
+    def look(line):
+        if line["step"] == 9:
+            seen.append(gptjax.inspect(trunk))
+
+    gptjax.train(gptjax.load_config(run_file, {"train.keep_every": 4, "train.stop_after": 10}), trunk, on_log=look)
+    assert (seen[0].status, 4 in seen[0].kept, gptjax.inspect(trunk).status) == ("running", True, "paused")
+    texts = [[row.text for row in gptjax.inspect(run, 3).rows] for run in (trunk, unbroken)]
+    assert texts[0] == texts[1]
+
+    config = gptjax.stored_config(branch, {"train.branch_from": f"{trunk}@8"})
+    assert gptjax.dry_run(config, branch).action == "branch" and not names_in(as_path(branch))
+    assert gptjax.train(config, branch).val_loss == metrics(unbroken)[-1]["val_loss"]
+
+    gptjax.train(gptjax.stored_config(trunk, {"data.val_fraction": 0.2, "train.stop_after": 1}), trunk, restart=True)
+    aside = f"{trunk}/run.set-aside-1"
+    assert (gptjax.inspect(trunk).step, gptjax.inspect(branch).branch["from"]) == (1, aside)
+    assert gptjax.train(None, aside).val_loss == metrics(unbroken)[-1]["val_loss"]
