@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from gptjax.api import train as train
     from gptjax.config import default_config as default_config
     from gptjax.config import load_config as load_config
-    from gptjax.config.catalogue import configs as configs
+    from gptjax.config.catalogue import list_configs as list_configs
     from gptjax.config.extensions import register as register
     from gptjax.data import Batch as Batch
     from gptjax.inference import LanguageModel as LanguageModel
@@ -48,7 +48,6 @@ _HOMES = {
     "Objective": "training.objective",
     "Trainer": "run.trainer",
     "check": "research.check.checks",
-    "configs": "config.catalogue",
     "configure": "system.runtime",
     "connect": "system.hosts",
     "default_config": "config",
@@ -56,6 +55,7 @@ _HOMES = {
     "fit_scaling_law": "api",
     "gpu_devices": "system.gpu_compiler",
     "inspect": "api",
+    "list_configs": "config.catalogue",
     "load": "inference",
     "load_config": "config",
     "plan": "api",

@@ -23,11 +23,12 @@ BLOCK = re.compile(r"(?ms)^(<!-- needs: [^\n]*-->\s*)?^```sh\n(.*?)^```")
 PROLOGUE = r"""
 set -exo pipefail
 shortened() {
-    local program=$1
+    local program=$1 first=0
     shift
+    if [[ "$*" =~ branch_from=[^\ ]*@([0-9]+) ]]; then first=${BASH_REMATCH[1]}; fi
     case "$1" in
         --help | --version) ;;
-        train | --*) set -- "$@" --config.train.stop_after=1 ;;
+        train | --*) set -- "$@" --config.train.stop_after=$((first + 1)) ;;
         sweep) set -- "$@" --config.train.steps=4 ;;
     esac
     command $program "$@"

@@ -14,7 +14,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    found = gptjax.configs(args.name)
+    found = gptjax.list_configs(args.name)
     if args.json:
         for config in found:
             print_json(vars(config))

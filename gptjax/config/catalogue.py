@@ -16,7 +16,7 @@ class ShippedConfig:
     text: str  # A config file that gives the same settings wherever it is saved.
 
 
-def configs(name: str | None = None) -> list[ShippedConfig]:
+def list_configs(name: str | None = None) -> list[ShippedConfig]:
     """Every shipped config, or only the one called `name`, which may have a `:variant`."""
     shipped = shipped_configs()
     if name is None:
