@@ -69,7 +69,7 @@ class Fork:
         """What `train.skip_spikes` compares with goes along, unless the branch's losses are of another kind."""
         state = self.trunk.checkpoints.restore_newest(self._like(trainer), [self.step])[1]
         alike = corpus.fingerprint == self.trunk.read_record()["data"]["fingerprint"]
-        alike &= not self.changed.keys() & {"train.batch_size", "train.sequence_length", "train.objective"}
+        alike &= "train.objective" not in self.changed
         if not trainer.shardings.recent or (state.recent and alike):
             return state
         figures_N2 = self._logged_figures() if alike else np.zeros((0, 2), np.float32)

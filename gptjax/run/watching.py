@@ -22,7 +22,7 @@ class Spikes(Task):
     def __init__(self, config: Config, fingerprint: str, notes: dict[str, Any]) -> None:
         """`fingerprint` is the data's, and `notes` are those of the checkpoint that the run goes on from."""
         self._batch_size = config.train.batch_size
-        self._batches = [fingerprint, self._batch_size, config.sequence_length, config.train.objective]
+        self._batches = [fingerprint, config.train.objective]
         batches, *known = notes.get("recent") or [None]
         self._recent = Recent(*known) if batches == self._batches else Recent()  # A branch may have changed them.
 

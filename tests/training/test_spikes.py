@@ -3,7 +3,7 @@
 import jax
 import numpy as np
 import pytest
-from runs import metrics
+from runs import metrics, write_corpus
 
 import gptjax
 from gptjax.config import TrainConfig
@@ -118,5 +118,6 @@ def test_a_branch_judges_by_its_trunks_steps_unless_its_batches_are_of_another_k
     train(tmp_path / "branch", train__skip_spikes=6, train__branch_from=f"{tmp_path / 'trunk'}@14")
     assert metrics(tmp_path / "branch")[0]["skipped"]
     assert learned(tmp_path / "branch", 20) == learned(tmp_path / "whole", 20)
-    train(tmp_path / "other", train__skip_spikes=6, train__branch_from=f"{tmp_path / 'whole'}@14", train__batch_size=4)
+    text = str(write_corpus(tmp_path / "other.txt", seed=1))
+    train(tmp_path / "other", train__skip_spikes=6, train__branch_from=f"{tmp_path / 'whole'}@14", data__source=text)
     assert not any("skipped" in line for line in metrics(tmp_path / "other"))

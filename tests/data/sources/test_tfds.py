@@ -13,10 +13,12 @@ from pathlib import Path
 import numpy as np
 import pytest
 from corpora import AWKWARD, as_jsonl, documents_in, prepared, prose, save, settings, texts
-from small_models import small_model
+from small_models import stored_model
 
 from gptjax import Error
 from gptjax.data.sources.tfds import tfds_files
+from gptjax.data.tokenizers.kinds import ByteTokenizer
+from gptjax.inference import LanguageModel
 from gptjax.main import main
 from gptjax.system import tfds_internals
 from gptjax.system.files import as_path
@@ -207,7 +209,8 @@ def test_a_dataset_validates_on_its_own_split_unless_one_is_named(builder_class,
     assert texts(prepared("tfds:little_corpus", tfds_dir=str(tmp_path)), "train") == SPLITS["train"]
     assert found("tfds:little_corpus")[1]
     assert found("tfds:little_corpus:train") == found("tfds:little_corpus", reading_rules=1) == (56, False)
-    scored = small_model().evaluate("tfds:little_corpus", tfds_dir=str(tmp_path))
+    lm = LanguageModel(stored_model(tokenizer=ByteTokenizer()))
+    scored = lm.evaluate("tfds:little_corpus", tfds_dir=str(tmp_path))
     assert scored.bytes == len("".join(SPLITS["validation"]).encode())
     assert "only tfds:little_corpus:validation is scored" in scored.notes[0]
 
