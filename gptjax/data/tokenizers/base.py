@@ -1,5 +1,6 @@
 """What every tokenizer can do, and its stored form."""
 
+import contextlib
 import dataclasses
 import hashlib
 import itertools
@@ -11,6 +12,7 @@ from typing import Any
 
 import numpy as np
 
+from gptjax.data.tokenizers.chat import ChatTemplate, Message, Rendered, checked
 from gptjax.data.tokenizers.conventions import Conventions
 from gptjax.data.tokenizers.cutting import cut
 from gptjax.system.checksums import sealed
@@ -41,6 +43,7 @@ class Tokenizer:
     start_id: int | None = None
     named: Mapping[str, int] = {}
     conventions = Conventions()
+    _chat: tuple[Any, ChatTemplate] | None = None
 
     @property
     def vocab_size(self) -> int:
@@ -48,9 +51,37 @@ class Tokenizer:
 
     @property
     def end_ids(self) -> list[int]:
-        """The tokens that end a sample: `eos_id`, and those of the model's generation config."""
-        ids = dict.fromkeys([self.eos_id, *self.conventions.end_ids])
+        """The tokens that end a sample: `eos_id`, those of the model's generation config, and `turn_end_id`."""
+        ids = dict.fromkeys([self.eos_id, *self.conventions.end_ids, self.turn_end_id])
         return [number for number in ids if number is not None and 0 <= number < self.vocab_size]
+
+    @property
+    def turn_end_id(self) -> int | None:
+        """The token with which the chat template ends an assistant's turn, if there is one."""
+        with contextlib.suppress(Error):  # A model without a template that works can still be sampled.
+            return self.chat_template.turn_end_id
+        return None
+
+    @property
+    def chat_template(self) -> ChatTemplate:
+        """The template, ready to render."""
+        source, key = self.conventions.chat_template, (self.conventions, self.start_id, self.eos_id)
+        if not source:
+            raise Error(
+                "This model has no chat template, so it cannot hold a conversation. Tune it on chats, which gives "
+                "it one, or let it continue a text with `gptjax sample`."
+            )
+        if self._chat is None or self._chat[0] != key:
+            bounds = {"bos_token": self.start_id, "eos_token": self.eos_id}
+            variables = {name: self.spell(number) for name, number in bounds.items() if number is not None}
+            special = {self.spell(number): number for number in bounds.values() if number is not None}
+            variables |= self.conventions.special_tokens
+            special |= {
+                name: n for name, n in self.named.items() if not self.token_bytes[n] or name in variables.values()
+            }
+            added = {name: number for name, number in self.named.items() if name not in special}
+            self._chat = key, ChatTemplate(source, variables, special, added)
+        return self._chat[1]
 
     def spell(self, number: int) -> str:
         """A token's text, or its name if it is special."""
@@ -81,6 +112,24 @@ class Tokenizer:
         except UnicodeEncodeError as error:
             raise Error(f"The text holds {text[error.start]!r}, which is not Unicode. Remove it.") from None
         return self._encode([text])[0].tolist()
+
+    def encode_chat(self, messages: Sequence[Message], add_generation_prompt: bool = False) -> list[int]:
+        """The ids that transformers' `apply_chat_template` gives, but a message that spells a marker stays text."""
+        return self.encode_rendered([self.chat_template.render(checked(messages), add_generation_prompt)])[0].tolist()
+
+    def encode_rendered(self, chats: Sequence[Rendered]) -> list[np.ndarray]:
+        """The ids of what the chat template wrote. Threads may call this at once."""
+        encoded = []
+        for chat in chats:
+            ids = self._encode_between(chat.between())
+            for index, (_, _, number) in enumerate(chat.markers):
+                ids[index] = np.append(ids[index], np.int32(number))
+            encoded.append(np.concatenate(ids, dtype=np.int32, casting="unsafe"))
+        return encoded
+
+    def _encode_between(self, texts: list[str]) -> list[np.ndarray]:
+        """The texts before, between and after a conversation's markers."""
+        return self._encode(texts)
 
     def decode(self, ids: Iterable[int]) -> str:
         """Leaves out special tokens."""

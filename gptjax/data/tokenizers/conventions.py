@@ -66,6 +66,12 @@ class Conventions:
         return token["content"] if isinstance(token, dict) else token
 
     @property
+    def special_tokens(self) -> dict[str, str]:
+        """The names that a chat template knows as `bos_token` and the like."""
+        tokens = {key: self.token(key) for key in self.settings if key.endswith("_token")}
+        return {key: name for key, name in tokens.items() if isinstance(name, str)}
+
+    @property
     def chat_template(self) -> str | None:
         """The default one, in Jinja."""
         template = self.files.get(TEMPLATE, self.settings.get("chat_template"))

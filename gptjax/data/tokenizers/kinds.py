@@ -4,6 +4,7 @@ import array
 import itertools
 import json
 import re
+import uuid
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,9 +12,11 @@ import numpy as np
 
 from gptjax.data.tokenizers import gpt2_encoding
 from gptjax.data.tokenizers.base import CONTEXT_CHARS, DESCRIPTION, FORMAT_VERSION, Tokenizer  # noqa: F401  Released here.
+from gptjax.data.tokenizers.chat import Rendered
 from gptjax.system.errors import Error
 
 SPACE_MARK = "\u2581"  # How SentencePiece spells a space.
+_MANNERS = ("single_word", "lstrip", "rstrip", "normalized")  # How an added token is matched.
 _BYTE_PIECE = re.compile(r"<0x[0-9A-F]{2}>")
 
 
@@ -144,6 +147,8 @@ class SentencePieceTokenizer(Tokenizer):
 class HuggingFaceTokenizer(Tokenizer):
     """A tokenizer of the `tokenizers` library, which is `backend`; `definition` is its tokenizer.json."""
 
+    _aliases: tuple[dict[str, int], Any, dict[int, str], np.ndarray] | None = None
+
     def __init__(self, definition: bytes, eos_id: int | None) -> None:
         import tokenizers
 
@@ -193,6 +198,37 @@ class HuggingFaceTokenizer(Tokenizer):
         encodings = self._encoder.encode_batch_fast(texts, add_special_tokens=False) if texts else []
         # The array module converts a list of ints faster than NumPy does.
         return [np.frombuffer(array.array("I", encoding.ids), np.int32) for encoding in encodings]
+
+    def encode_rendered(self, chats: Sequence[Rendered]) -> list[np.ndarray]:
+        """The library reads each as a whole, since a marker may swallow spaces, or decide on a prefix space."""
+        encoder, aliases, numbers = self._aliased(self.chat_template.markers)
+        texts = []
+        for chat in chats:
+            names = [aliases[number] for _, _, number in chat.markers]
+            texts.append("".join(itertools.chain(*zip(chat.between(), [*names, ""], strict=True))))
+        encodings = encoder.encode_batch_fast(texts, add_special_tokens=False) if texts else []
+        return [numbers[np.frombuffer(array.array("I", encoding.ids), np.int32)] for encoding in encodings]
+
+    def _aliased(self, markers: dict[str, int]) -> tuple[Any, dict[int, str], np.ndarray]:
+        """An encoder that knows the markers only by aliases that no text holds; those; and our id for each of its."""
+        import tokenizers
+
+        if self._aliases is None or self._aliases[0] != markers:
+            aliases = {number: uuid.uuid4().hex for number in markers.values()}
+            spec = json.loads(self._encoder.to_str())
+            tokens = {token["id"]: token for token in spec["added_tokens"]}
+            for number in aliases.keys() & tokens.keys():
+                tokens[number]["special"] = True
+            encoder = tokenizers.Tokenizer.from_str(json.dumps(spec))
+            encoder.encode_special_tokens = True
+            for number, alias in aliases.items():
+                manners = {key: tokens.get(number, {}).get(key, False) for key in _MANNERS}
+                encoder.add_tokens([tokenizers.AddedToken(alias, **manners)])
+            places: Any = [encoder.token_to_id(alias) for alias in aliases.values()]
+            numbers = np.arange(max([self.vocab_size, *places]) + 1, dtype=np.int32)
+            numbers[places] = list(aliases)
+            self._aliases = markers, encoder, aliases, numbers
+        return self._aliases[1:]
 
     def _decode(self, ids: list[int]) -> str:
         return self.backend.decode(ids)

@@ -1,0 +1,133 @@
+"""Turns a conversation into ids with the tokenizer's chat template, such that no message can write a marker.
+
+A marker is a token that only the template may write: a special token, or an added one that the template uses. While
+the template runs, the characters of a message that could open a marker are swapped for stand-ins. So the markers in
+what it writes are its own, however it trims, splits or joins the messages.
+"""
+
+import contextlib
+import dataclasses
+import functools
+import itertools
+import re
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
+
+from gptjax.system.errors import Error, require
+
+Message = Mapping[str, Any]
+_STAND_INS = range(0x100000, 0x10FFFE)  # For private use.
+_REPLY = "Zq0reply0qZ"
+_PROBE = [{"role": role, "content": "x"} for role in ("system", "user", "assistant", "user")]
+
+
+@dataclasses.dataclass(frozen=True)
+class Rendered:
+    """A conversation as text. `markers` are the template's own: where each begins and ends, and its id."""
+
+    text: str
+    markers: list[tuple[int, int, int]]
+
+    def between(self) -> list[str]:
+        """The texts before, between and after the markers."""
+        edges = [0, *(edge for start, end, _ in self.markers for edge in (start, end)), len(self.text)]
+        return [self.text[start:end] for start, end in zip(edges[::2], edges[1::2], strict=True)]
+
+
+class ChatTemplate:
+    """`variables` are such as `eos_token`; `special` and `added` give the ids of the tokens of either kind."""
+
+    def __init__(self, source: str, variables: dict[str, Any], special: dict[str, int], added: dict[str, int]) -> None:
+        self.source, self.variables = source, variables
+        turns = ""
+        for messages in (_PROBE, _PROBE[1:]) if added else ():
+            with contextlib.suppress(Error):  # Some refuse a system message. Other failures show at the first use.
+                turns += self.text(messages)
+        # Other added tokens, such as words and runs of spaces, are vocabulary like any other.
+        added = {name: number for name, number in added.items() if re.search(r"[^\w\s]", name)}
+        self.markers = special | {name: number for name, number in added.items() if name in source or name in turns}
+        self._marker = _any_of(self.markers)
+        self._openers = sorted({name.lstrip()[:1] for name in self.markers} - {""})
+        # What marks no turn is the assistant's to write, such as <think>.
+        own = [name for name in self.markers if name not in special and name not in turns]
+        self._assistants = _any_of(own)
+
+    @functools.cached_property
+    def turn_end_id(self) -> int | None:
+        """The marker that follows an assistant's text."""
+        chat = self.render([_PROBE[1], {"role": "assistant", "content": _REPLY}])
+        end = chat.text.rfind(_REPLY) + len(_REPLY)
+        after = (n for start, _, n in chat.markers if start >= end and not chat.text[end:start].strip())
+        return next(after, None) if _REPLY in chat.text else None
+
+    def text(self, messages: Sequence[Message], add_generation_prompt: bool = False) -> str:
+        """Just what the template writes."""
+        from gptjax.data.tokenizers import sandbox
+
+        given = {"messages": messages, "add_generation_prompt": add_generation_prompt, "tools": None, "documents": None}
+        return sandbox.render(self.source, **self.variables, **given)
+
+    def render(self, messages: Sequence[Message], add_generation_prompt: bool = False) -> Rendered:
+        """The text, and which markers in it are the template's."""
+        whole = "".join(_strings(messages))
+        try:
+            whole.encode()
+        except UnicodeEncodeError as error:
+            raise Error(f"A message holds {whole[error.start]!r}, which is not Unicode. Remove it.") from None
+        openers = [opener for opener in self._openers if opener in whole]
+        free = (code for code in _STAND_INS if chr(code) not in whole and chr(code) not in self.source)
+        hide = dict(zip(map(ord, openers), free, strict=False))
+        show = {code: opener for opener, code in hide.items()}
+
+        def hidden(pattern: re.Pattern[str]) -> list[Message]:
+            def swap(match: re.Match[str], own: bool) -> str:
+                return match[0] if own and self._assistants.fullmatch(match[0]) else match[0].translate(hide)
+
+            return [
+                _mapped(
+                    message, lambda text, own=message["role"] == "assistant": pattern.sub(lambda m: swap(m, own), text)
+                )
+                for message in messages
+            ]
+
+        spelled = hidden(self._marker) if openers else messages
+        text = self.text(spelled, add_generation_prompt)
+        if openers and (wary := hidden(re.compile(f"{self._marker.pattern}|{_any_of(openers).pattern}"))) != spelled:
+            # Parts of a marker may meet. But a template that looks for such characters has to see them.
+            safer = self.text(wary, add_generation_prompt)
+            text = safer if safer.translate(show) == text.translate(show) else text
+        markers = [(*match.span(), self.markers[match[0]]) for match in self._marker.finditer(text)]
+        return Rendered(text.translate(show) if show else text, markers)
+
+
+def checked(messages: Iterable[Message]) -> list[Message]:
+    """As templates expect them: without the keys that are null."""
+    form = 'A conversation is a list of messages such as {"role": "user", "content": "Hello"}'
+    require(isinstance(messages, list | tuple) and messages, f"{form}, not {str(messages)[:80]!r}.")
+    for message in messages:
+        fits = isinstance(message, Mapping) and isinstance(message.get("role"), str)
+        require(
+            fits and (isinstance(message.get("content"), str) or message.get("tool_calls")),
+            f"{form}, but this one holds {str(message)[:80]}.",
+        )
+    return [{key: value for key, value in message.items() if value is not None} for message in messages]
+
+
+def _any_of(names: Iterable[str]) -> re.Pattern[str]:
+    return re.compile("|".join(map(re.escape, sorted(names, key=len, reverse=True))) or "(?!)")
+
+
+def _strings(value: Any) -> Iterable[str]:
+    if isinstance(value, Mapping):
+        value = [*value, *value.values()]
+    if isinstance(value, list | tuple):
+        return itertools.chain.from_iterable([each] if isinstance(each, str) else _strings(each) for each in value)
+    return []
+
+
+def _mapped(value: Any, change: Callable[..., str]) -> Any:
+    if isinstance(value, Mapping):
+        return {_mapped(key, change): _mapped(each, change) for key, each in value.items()}
+    if isinstance(value, list | tuple):
+        return [_mapped(each, change) for each in value]
+    return change(value) if isinstance(value, str) else value
