@@ -81,3 +81,18 @@ def watch_temporaries(monkeypatch):
     monkeypatch.setattr(decoding, "program", measured)
     monkeypatch.setattr(scoring, "program", measured)
     return sizes
+
+
+def watch_prefills(monkeypatch):
+    """A list that gains the tokens of each first row that is prefilled from now on."""
+    tokens, program = [], decoding.program
+
+    def watched(function, tuning):
+        def run(model, params, tokens_BT, *others):
+            tokens.extend(token for token in tokens_BT[0].tolist() if token >= 0)
+            return program(function, tuning)(model, params, tokens_BT, *others)
+
+        return run if function is decoding._prefill else program(function, tuning)
+
+    monkeypatch.setattr(decoding, "program", watched)
+    return tokens

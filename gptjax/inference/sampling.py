@@ -1,4 +1,4 @@
-"""Chooses the next token from logits: greedy, or at a temperature within top-k and top-p."""
+"""Chooses the next token from logits: after any penalty, greedy or at a temperature within top-k and top-p."""
 
 import math
 import secrets
@@ -22,9 +22,22 @@ class Sampler(NamedTuple):
     top_k: Any
     top_p: Any
     seed: Any
+    repetition_penalty: Any = None  # None when it is off, so that the loop does none of its work.
 
     @classmethod
-    def create(cls, temperature: float, top_k: int | None, top_p: float | None, seed: int | None) -> Self:
+    def create(
+        cls,
+        temperature: float,
+        top_k: int | None,
+        top_p: float | None,
+        seed: int | None,
+        repetition_penalty: float | None = None,
+    ) -> Self:
+        penalty = 1 if repetition_penalty is None else repetition_penalty
+        require(
+            1e-6 <= penalty <= 1e6,
+            f"repetition_penalty={penalty} must lie between 1e-6 and 1e6. 1 is none, and 1.1 a mild one.",
+        )
         top_k, top_p = top_k or 0, 1.0 if top_p is None else top_p
         seed = secrets.randbits(32) if seed is None else seed
         require(0 <= temperature < math.inf, f"temperature={temperature} must be 0 (greedy) or more.")
@@ -35,13 +48,14 @@ class Sampler(NamedTuple):
         if top_k == 1 or top_p == 0 or temperature < 1e-30:  # A smaller divisor would be flushed to zero.
             temperature = 0
         top_k, temperature = min(top_k, 2**31 - 1), min(temperature, 1e30)
-        return cls(np.float32(temperature), np.int32(top_k), np.float32(top_p), np.uint32(seed))
+        divisor = None if penalty == 1 else np.float32(penalty)
+        return cls(np.float32(temperature), np.int32(top_k), np.float32(top_p), np.uint32(seed), divisor)
 
     def without_branches(self) -> "BranchlessSampler":
         if self.temperature == 0:
-            return BranchlessSampler()
+            return BranchlessSampler(repetition_penalty=self.repetition_penalty)
         top_k, top_p = self.top_k if self.top_k > 0 else None, self.top_p if self.top_p < 1 else None
-        return BranchlessSampler(self.temperature, top_k, top_p, self.seed)
+        return BranchlessSampler(self.temperature, top_k, top_p, self.seed, self.repetition_penalty)
 
     def choose(self, logits_BV: jax.Array, samples_B: jax.Array, count: jax.Array) -> jax.Array:
         return jax.lax.cond(
@@ -67,6 +81,7 @@ class BranchlessSampler(NamedTuple):
     top_k: Any = None
     top_p: Any = None
     seed: Any = None
+    repetition_penalty: Any = None
 
     def choose(self, logits_BV: jax.Array, samples_B: jax.Array, count: jax.Array) -> jax.Array:
         if self.temperature is None:
@@ -80,6 +95,11 @@ class BranchlessSampler(NamedTuple):
         if self.top_p is not None:
             w_BV = _keep_largest_by_digits(w_BV, w_BV, self.top_p * w_BV.sum(axis=-1, keepdims=True))
         return w_BV
+
+
+def penalized(logits_BV: jax.Array, seen_BV: jax.Array, penalty: jax.Array) -> jax.Array:
+    """A penalty above 1 lowers the logit of each token that the text has, however often, as in transformers."""
+    return jnp.where(seen_BV, jnp.where(logits_BV < 0, logits_BV * penalty, logits_BV / penalty), logits_BV)
 
 
 def _tempered(logits_BV: jax.Array, temperature: jax.Array) -> jax.Array:
