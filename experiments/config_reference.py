@@ -36,7 +36,7 @@ flag, a sweep's value or an entry of `load_config`'s `overrides`, is applied or 
 
 | what happens | to an override of |
 | --- | --- |
-| applied | `model.dropout`, `sliding_window`, `window_pattern`, `rope_theta`, `norm_eps`, `logit_cap` |
+| applied | `model.dropout`, `sliding_window`, `window_pattern`, each `rope_` key, `norm_eps`, `logit_cap` |
 | a shorter one keeps the first positions; a longer one needs rotary positions | `model.context_length` |
 | applied if the weights keep their names and shapes | `model.block`, `attention`, `mlp`, and an extension's keys |
 | refused | any other `model` key, and `data.tokenizer` |

@@ -36,7 +36,10 @@ BUILT_IN = {
 }
 # Keys that gptjax took up after its first release. In a run that chooses an extension with such a key, it is theirs.
 LATER_KEYS = {
-    "model": ("block", "sliding_window", "window_pattern"),
+    "model": (
+        *("block", "sliding_window", "window_pattern"),
+        *("rope_factor", "rope_original_context", "rope_low_freq_factor", "rope_high_freq_factor"),
+    ),
     "train": (
         *("trainable", "branch_from", "keep_every", "diagnostics_every", "skip_spikes"),
         *("eval_tasks", "eval_tasks_limit", "sample_every"),

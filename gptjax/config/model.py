@@ -3,6 +3,7 @@
 import itertools
 import re
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from gptjax.config import extensions
 from gptjax.config.extensible import Extensible
@@ -13,6 +14,16 @@ ARCHITECTURES = ("gpt", "toy")
 NORMS = ("layernorm", "rmsnorm")
 POSITIONS = ("learned", "rope")
 MUP_HEAD_WIDTH = 64  # Where muP's attention scale, 1/E, meets the usual 1/sqrt(E).
+
+
+class RopeScaling(NamedTuple):
+    factor: float
+    original_context: int
+    low_freq_factor: float
+    high_freq_factor: float
+
+
+ROPE_SCALING_KEYS = tuple(f"rope_{name}" for name in RopeScaling._fields)
 
 
 @dataclass(frozen=True)
@@ -81,6 +92,14 @@ class ModelConfig(Extensible):
     """How many tokens a token sees, itself included. Unset: all before it."""
     window_pattern: str | None = None
     """Letters that repeat over the layers, as in `SSSL`: an `S` layer has the window, an `L` none. Unset: `S`."""
+    rope_factor: float = 1.0
+    """Llama 3.1's rotary scaling: how many times slower the slow pairs of channels turn. 1 is no scaling."""
+    rope_original_context: int = 8192
+    """The context before that scaling. A pair is slow or fast by how often it turns in this many tokens."""
+    rope_low_freq_factor: float = 1.0
+    """A pair with fewer turns than this is slowed by all of `rope_factor`."""
+    rope_high_freq_factor: float = 4.0
+    """A pair with more turns than this keeps its speed. Those between the two are blended."""
 
     def __post_init__(self) -> None:
         require_within("model.", self)
@@ -114,6 +133,9 @@ class ModelConfig(Extensible):
             f"Rotary positions turn pairs of channels, but a head is {self.head_width} wide. "
             "Change model.d_model or model.num_heads to make that even.",
         )
+        if scaling := rope_scaling(self):
+            low, high = scaling.low_freq_factor, scaling.high_freq_factor
+            require(low < high, f"model.rope_low_freq_factor={low} must be below model.rope_high_freq_factor={high}.")
 
     @property
     def kv_heads(self) -> int:
@@ -156,6 +178,11 @@ def window_period(config: ModelConfig) -> tuple[int | None, ...]:
 
 def layer_windows(config: ModelConfig) -> list[int | None]:
     return list(itertools.islice(itertools.cycle(window_period(config)), config.num_layers))
+
+
+def rope_scaling(config: ModelConfig) -> RopeScaling | None:
+    scaling = RopeScaling(*(extensions.setting(config, key) for key in ROPE_SCALING_KEYS))
+    return scaling if config.positions == "rope" and scaling.factor != 1 else None
 
 
 def divisors(number: int, most: int | None = None) -> list[int]:

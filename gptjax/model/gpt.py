@@ -25,6 +25,7 @@ from gptjax.ops.cache import Cache, cached_attention
 from gptjax.ops.cross_entropy import Head
 from gptjax.ops.linear import embed, embed_by_product
 from gptjax.ops.mask import Mask
+from gptjax.ops.rotary import frequency_factors, rotate
 from gptjax.ops.sharding import constrain
 from gptjax.system.errors import require
 
@@ -166,7 +167,7 @@ def _attention(layer: Layer, x_BTD: jax.Array) -> jax.Array:
     if c.qk_norm:
         q, k = layer.norm("query_norm", q, "rmsnorm"), layer.norm("key_norm", k, "rmsnorm")
     if c.positions == "rope":
-        q, k = rotate(q, positions_BT, c.rope_theta), rotate(k, positions_BT, c.rope_theta)
+        q, k = (rotate(x, positions_BT, c.rope_theta, frequency_factors(c)) for x in (q, k))
     if c.query_scale != 1:
         q *= c.query_scale
 
@@ -183,12 +184,3 @@ def _attention(layer: Layer, x_BTD: jax.Array) -> jax.Array:
     y_BTHE = _configured("attention", layer, q, k, v, distance_BTS, visible_BTS)
     gauge_logits(layer, q, k, unless_gauged=True)  # For an attention that does without `attend`.
     return layer.linear("out", y_BTHE.reshape(B, T, -1), D, ("heads", "embed"), c.attention_out_bias)
-
-
-def rotate(x_BTHE: jax.Array, positions_BT: jax.Array, theta: float) -> jax.Array:
-    """Rotary positions. Channel i turns with channel i + E/2, as in transformers' Llama."""
-    half = x_BTHE.shape[-1] // 2
-    angles = positions_BT[:, :, None, None] * theta ** -(jnp.arange(half) / half)
-    cos, sin = jnp.cos(angles), jnp.sin(angles)
-    a, b = jnp.split(x_BTHE.astype(jnp.float32), 2, axis=-1)
-    return jnp.concatenate([a * cos - b * sin, b * cos + a * sin], axis=-1).astype(x_BTHE.dtype)

@@ -4,6 +4,7 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from gptjax.config import Config, ModelConfig, as_dict, build, extensions, resolve
+from gptjax.config.model import ROPE_SCALING_KEYS
 from gptjax.data import require_tokenizer
 from gptjax.model import build_model
 from gptjax.system import console
@@ -13,7 +14,10 @@ if TYPE_CHECKING:
     from gptjax.storage.stored import StoredModel
 
 # A trained model can run with other values of these, and of its extensions' keys, as long as its weights still fit.
-ADAPTABLE = ("dropout", "context_length", "sliding_window", "window_pattern", "rope_theta", "norm_eps", "logit_cap")
+ADAPTABLE = (
+    *("dropout", "context_length", "sliding_window", "window_pattern", "rope_theta", "norm_eps", "logit_cap"),
+    *ROPE_SCALING_KEYS,
+)
 ADAPTABLE_PARTS = ("block", "attention", "mlp")
 
 

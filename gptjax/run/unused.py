@@ -13,6 +13,7 @@ import jax
 import jax.numpy as jnp
 
 from gptjax.config import Config, extensions, flatten, resolve
+from gptjax.config.model import ROPE_SCALING_KEYS
 from gptjax.data.preparation.vocabulary import TRAINERS
 from gptjax.model import build_model
 from gptjax.model.gpt import ACTIVATIONS, STREAM
@@ -23,6 +24,8 @@ from gptjax.system.errors import Error
 from gptjax.training.optimizers import build_optimizer
 
 _KERNEL = ["train.attention_kernel", "train.attention_block"]
+_ROTARY = [f"model.{key}" for key in ("rope_theta", *ROPE_SCALING_KEYS)]
+_SCALING = [key for key in _ROTARY if key not in ("model.rope_theta", "model.rope_factor")]
 _WINDOW = ["model.sliding_window", "model.window_pattern"]
 _MUON = ["optimizer.muon_momentum", "optimizer.muon_rms"]
 _ADAMW = ["optimizer.weight_decay", "optimizer.beta1", "optimizer.beta2", "optimizer.epsilon"]
@@ -91,7 +94,8 @@ def _candidates(config: Config, vocab_size: int) -> Iterator[tuple[list[str], st
         keys = [key for key in values if key.startswith("model.") and key not in (*_ALWAYS, *taken)]
         yield keys + _KERNEL, f"with {' and '.join(parts)}", "model"
     else:
-        yield ["model.rope_theta"] * (model.positions != "rope"), f"with model.positions={model.positions}", None
+        yield _ROTARY * (model.positions != "rope"), f"with model.positions={model.positions}", None
+        yield _SCALING * (model.rope_factor == 1), "without a model.rope_factor", None
         yield ["model.norm_bias"] * (model.norm != "layernorm"), f"with model.norm={model.norm}", None
     window, pattern = (extensions.setting(model, key) for key in ("sliding_window", "window_pattern"))
     if not (window and "S" in (pattern or "S")):

@@ -33,7 +33,7 @@ SMALL = {"num_layers": 1, "d_model": 8, "num_heads": 2, "context_length": 8, "vo
 OTHERS = {
     "model": {"architecture": "toy", "num_kv_heads": 1, "head_dim": 2, "d_ff": 4, "norm": "rmsnorm", "mlp": "relu2"}
     | {"attention": "own_value", "positions": "rope", "logit_cap": 5.0, "mup_base_width": 4, "block": "no_attention"}
-    | {"sliding_window": 2, "window_pattern": "L"},
+    | {"sliding_window": 2, "window_pattern": "L", "rope_factor": 8.0},
     "data": {"source": "a", "mixture": ("a",), "weights": (1.0,), "val_source": "a", "max_tokens": 9, "format": "csv"}
     | {"max_val_tokens": 9, "encoding": "gbk", "text_field": "a", "prompt_field": "a", "tokenizer": "char"}
     | {"tfds_dir": "a", "workers": 1, "prompt_template": "{a}", "separator": "a", "token_dtype": "uint32"}
@@ -104,6 +104,7 @@ def test_with_init_from_each_key_is_applied_refused_or_warned_of(capsys):
         warned |= set(re.findall(r"Warning: (\S+)=.* with train.init_from", capsys.readouterr().err))
     applied = {key[6:] for key in KEYS if key.startswith("model.") and key not in refused}
     numbers = {"dropout", "context_length", "rope_theta", "norm_eps", "logit_cap", "sliding_window"}
+    numbers |= {"rope_factor", "rope_original_context", "rope_low_freq_factor", "rope_high_freq_factor"}
     assert applied == numbers | {"window_pattern", "attention", "mlp"}
     assert {key for key in refused if not key.startswith("model.")} == {"data.tokenizer"}
     assert warned == {"data.vocab_size", "data.sample_chars"}

@@ -3,19 +3,26 @@
 from typing import Any
 
 from gptjax.config import ModelConfig, build, extensions
-from gptjax.config.model import layer_windows
+from gptjax.config.model import ROPE_SCALING_KEYS, divisors, layer_windows, rope_scaling
 from gptjax.system import console
 from gptjax.system.errors import Error, require
 
 # Qwen3 is Llama with QK-norm, and Arcee is Llama without the MLP's gate. NanoChat has both changes, a norm on
-# the embeddings, no weights in its norms, and capped logits.
+# the embeddings, no weights in its norms, and capped logits. Qwen2 has biases on Q, K and V alone, and Mistral has
+# none. Mistral's window is in every layer; the Qwens and Ministral say which layers have it.
 CLASSES = {
     "gpt2": "GPT2LMHeadModel",
     "llama": "LlamaForCausalLM",
+    "mistral": "MistralForCausalLM",
+    "ministral": "MinistralForCausalLM",
+    "qwen2": "Qwen2ForCausalLM",
     "qwen3": "Qwen3ForCausalLM",
     "arcee": "ArceeForCausalLM",
     "nanochat": "NanoChatForCausalLM",
 }
+_QWENS, _MISTRALS = ("qwen2", "qwen3"), ("mistral", "ministral")
+_FIXED_BIASES = ("qwen2", *_MISTRALS)
+_LAYER_TYPES = {"L": "full_attention", "S": "sliding_attention"}
 _ACTIVATIONS = {"gelu_new": "gelu", "gelu_pytorch_tanh": "gelu", "gelu": "gelu_exact", "relu2": "relu2"}
 
 # Their key: our key, and what transformers assumes when the file leaves it out.
@@ -47,14 +54,22 @@ _LLAMA = {
 _NANOCHAT = {key: value for key, value in _LLAMA.items() if key != "mlp_bias"}
 _NANOCHAT["final_logit_softcapping"] = ("logit_cap", 15.0)
 _KEYS: dict[str, Any] = dict.fromkeys(CLASSES, _LLAMA) | {"gpt2": _GPT2, "nanochat": _NANOCHAT}
+_KEYS |= {kind: {key: _LLAMA[key] for key in _LLAMA if not key.endswith("_bias")} for kind in _FIXED_BIASES}
+_LLAMA3_SCALING = ("factor", "original_max_position_embeddings", "low_freq_factor", "high_freq_factor")
 _GPT2_ALIASES = {
     "max_position_embeddings": "n_positions",
     "hidden_size": "n_embd",
     "num_hidden_layers": "n_layer",
     "num_attention_heads": "n_head",
 }
+_QWEN_DEFAULTS = {"vocab_size": 151936, "max_position_embeddings": 32768, "intermediate_size": 22016}
+_QWEN_DEFAULTS |= {"num_key_value_heads": 32, "sliding_window": 4096, "max_window_layers": 28}
+_MISTRAL_DEFAULTS = {"max_position_embeddings": 131072, "intermediate_size": 14336}
+_MISTRAL_DEFAULTS |= {"num_key_value_heads": 8, "sliding_window": 4096}
 _OTHER_DEFAULTS: dict[str, dict[str, Any]] = {
-    "qwen3": {"max_position_embeddings": 32768, "num_key_value_heads": 32, "head_dim": 128},
+    **dict.fromkeys(_MISTRALS, _MISTRAL_DEFAULTS),
+    "qwen2": _QWEN_DEFAULTS,
+    "qwen3": _QWEN_DEFAULTS | {"head_dim": 128},
     "arcee": {"max_position_embeddings": 4096, "rms_norm_eps": 1e-5, "hidden_act": "relu2"},
     "nanochat": {"vocab_size": 50304, "hidden_size": 768, "intermediate_size": 8192, "hidden_act": "relu2"}
     | {"num_hidden_layers": 12, "num_attention_heads": 6},
@@ -66,11 +81,10 @@ _FIXED = {
     "add_cross_attention": False,
     "is_causal": True,
     "pruned_heads": {},
-    "rope_type": "default",
     "rope_interleaved": False,
     "partial_rotary_factor": 1,
-    "use_sliding_window": False,
-    "sliding_window": None,
+    "use_mrope": False,
+    "dual_chunk_attention_config": None,
     "quantization_config": None,
     "auto_map": None,
 }
@@ -79,8 +93,9 @@ _HARMLESS_NAMES = (
     "gptjax_",
     *("_", "summary_", "task_specific_params", "architectures", "model_type", "transformers", "is_llama_config"),
     *("dtype", "torch_dtype", "use_cache", "initializer_range", "pretraining_tp", "reorder_and_upcast_attn"),
-    *("n_ctx", "id2label", "label2id", "max_window_layers", "layer_types", "activation_function", "hidden_act"),
+    *("n_ctx", "id2label", "label2id", "activation_function", "hidden_act"),
 )
+_WINDOW_KEYS = ("sliding_window", "use_sliding_window", "max_window_layers", "layer_types")
 _HARMLESS_ENDINGS = ("_token_id", "_pdrop", "_dropout")
 
 
@@ -92,21 +107,11 @@ def from_hf(settings: dict[str, Any], name: str) -> ModelConfig:
     if kind == "gpt2":
         settings |= {name: settings.pop(alias) for alias, name in _GPT2_ALIASES.items() if alias in settings}
 
-    def refuse(key: str, value: Any) -> Error:
-        return Error(f"{name} sets {key}={value!r}, which gptjax does not implement. Use transformers for it.")
-
-    for key in ("rope_parameters", "rope_scaling"):  # The newer and the older home of the rotary settings.
-        rope = settings.pop(key, None) or {}
-        if not isinstance(rope, dict) or set(rope) - {"rope_theta", "rope_type", "partial_rotary_factor"}:
-            raise refuse(key, rope)
-        settings |= rope
-    if kind == "qwen3":
-        settings["sliding_window"] = None  # It counts only with use_sliding_window.
+    scaling = {} if kind == "gpt2" else _take_rotary(settings, name)
+    windows = {key: settings.pop(key, None) for key in _WINDOW_KEYS}
     for key, value in _FIXED.items():
         if settings.get(key) not in (None, value):
-            raise refuse(key, settings[key])
-    if any(layer != "full_attention" for layer in settings.get("layer_types") or ()):
-        raise refuse("layer_types", settings["layer_types"])
+            raise _refusal(name, key, settings[key])
 
     keys = _KEYS[kind]
     for key, value in settings.items():
@@ -118,27 +123,87 @@ def from_hf(settings: dict[str, Any], name: str) -> ModelConfig:
     key, default = ("activation_function", "gelu_new") if kind == "gpt2" else ("hidden_act", "silu")
     activations = _ACTIVATIONS if kind in ("gpt2", "arcee", "nanochat") else {"silu": "swiglu", "swish": "swiglu"}
     if (activation := str(settings.get(key, default))) not in activations:
-        raise refuse(key, activation)
+        raise _refusal(name, key, activation)
     values["mlp"] = activations[activation]
     if kind == "gpt2":
         values["qkv_bias"] = True
     else:
         values |= {"norm": "rmsnorm", "norm_bias": False, "positions": "rope", "qk_norm": kind == "qwen3"}
-        values["attention_out_bias"] = values["qkv_bias"]
+        if kind in _FIXED_BIASES:
+            values |= {"qkv_bias": kind == "qwen2", "mlp_bias": False}
+        values["attention_out_bias"] = values["qkv_bias"] and kind != "qwen2"
     if kind == "nanochat":
         values |= {"qk_norm": True, "norm_scale": False, "embedding_norm": True, "mlp_bias": False}
     try:
-        return build(ModelConfig, values, "model.")
+        config = build(ModelConfig, values | scaling, "model.")
+        return build(ModelConfig, values | scaling | _windows(kind, windows, config.num_layers), "model.")
     except Error as error:
         raise Error(f"The config.json of {name} does not describe a model: {error}") from None
 
 
-def to_hf(config: ModelConfig, start_id: int | None, end_id: int | None) -> dict[str, Any]:
-    """The nearest architecture may have biases that the model lacks; they are exported as zeros."""
-    c, classic = config, config.positions == "learned"
-    kind = "gpt2" if classic else "arcee" if c.mlp != "swiglu" else "qwen3" if c.qk_norm else "llama"
-    if nanochat := not classic and bool(c.embedding_norm or c.logit_cap or not c.norm_scale):
-        kind = "nanochat"
+def _refusal(name: str, key: str, value: Any) -> Error:
+    return Error(f"{name} sets {key}={value!r}, which gptjax does not implement. Use transformers for it.")
+
+
+def _take_rotary(settings: dict[str, Any], name: str) -> dict[str, Any]:
+    """Our keys for the scaling. The other rotary settings move up into `settings`, where older files have them."""
+    homes = {key: settings.pop(key, None) for key in ("rope_scaling", "rope_parameters")}
+    key = "rope_scaling" if homes["rope_scaling"] else "rope_parameters"  # In transformers too, the older name wins.
+    if not isinstance(homes[key] or {}, dict):
+        raise _refusal(name, key, homes[key])
+    rope = dict(homes[key] or {})
+    kind = rope.pop("rope_type", rope.pop("type", "default"))
+    settings |= {key: rope.pop(key) for key in ("rope_theta", "partial_rotary_factor") if key in rope}
+    if kind == "default" and not rope:
+        return {}
+    original = "original_max_position_embeddings"
+    rope[original] = settings.pop(original, rope.get(original, settings.get("max_position_embeddings")))
+    if kind != "llama3" or set(rope) != set(_LLAMA3_SCALING):
+        raise _refusal(name, key, homes[key])
+    return {ours: rope[theirs] for ours, theirs in zip(ROPE_SCALING_KEYS, _LLAMA3_SCALING, strict=True)}
+
+
+def _windows(kind: str, settings: dict[str, Any], layers: int) -> dict[str, Any]:
+    """Our keys for theirs."""
+    window, used, first, types = (settings[key] for key in _WINDOW_KEYS)
+    if kind not in (*_QWENS, *_MISTRALS):
+        for key in ("sliding_window", "use_sliding_window"):
+            require(not settings[key], f"{kind} has no window, yet it sets {key}={settings[key]!r}.")
+    if kind in _QWENS and not used:
+        window = None
+    if types is None:
+        first = first if kind in _QWENS and window else 0
+        require(isinstance(first, int), f"max_window_layers={first!r} must be a whole number.")
+        types = [_LAYER_TYPES["S" if window and layer >= first else "L"] for layer in range(layers)]
+    known = list(_LAYER_TYPES.values()) if window else [_LAYER_TYPES["L"]]
+    require(
+        isinstance(types, list) and len(types) == layers and all(each in known for each in types),
+        f"layer_types={types!r} must give {' or '.join(known)} for each of {layers} layers"
+        f"{'' if window else ', as there is no window'}.",
+    )
+    letters = "".join("S" if each == _LAYER_TYPES["S"] else "L" for each in types)
+    pattern = next(letters[:n] for n in divisors(layers) if letters[:n] * (layers // n) == letters)
+    return {} if pattern == "L" else {"sliding_window": window, "window_pattern": None if pattern == "S" else pattern}
+
+
+def family(config: ModelConfig, origin: str | None = None) -> str:
+    """The `model_type` nearest to a model. Where several fit, `origin`, the one that it was imported from, decides."""
+    c, windows = config, layer_windows(config)
+    if c.positions == "learned":
+        return "gpt2"
+    if c.embedding_norm or c.logit_cap or not c.norm_scale:
+        return "nanochat"
+    if c.mlp != "swiglu" or c.qk_norm:
+        return "arcee" if c.mlp != "swiglu" else "qwen3"
+    if origin in _FIXED_BIASES and not _obstacles(c, origin):
+        return origin
+    return "llama" if not any(windows) else "qwen2" if c.qkv_bias else "mistral" if all(windows) else "ministral"
+
+
+def _obstacles(c: ModelConfig, kind: str) -> list[str]:
+    """The keys whose values the architecture cannot express."""
+    classic, nanochat, windows = kind == "gpt2", kind == "nanochat", layer_windows(c)
+    fits = c.head_width * c.num_heads == c.d_model if classic else kind in _FIXED_BIASES or not c.d_model % c.num_heads
     obstacles = {
         "architecture": c.architecture != "gpt",
         "head_bias": c.head_bias,
@@ -147,17 +212,29 @@ def to_hf(config: ModelConfig, start_id: int | None, end_id: int | None) -> dict
         "embedding_norm": c.embedding_norm != nanochat,
         "logit_cap": c.logit_cap and not nanochat,
         "block": "block" in extensions.chosen("model", c),
-        "sliding_window": any(layer_windows(c)),
+        "sliding_window": any(windows) and kind not in (*_QWENS, *_MISTRALS),
+        "window_pattern": kind == "mistral" and len(set(windows)) > 1,
         "attention": c.attention != "causal",
         "qk_norm": c.qk_norm != (kind in ("qwen3", "nanochat")),
         "mlp": c.mlp not in extensions.BUILT_IN["mlp"] or ((classic or nanochat) and c.mlp == "swiglu"),
-        "mlp_bias": c.mlp_bias and kind in ("qwen3", "nanochat"),
+        "mlp_bias": c.mlp_bias and kind in ("qwen3", "nanochat", *_FIXED_BIASES),
+        "qkv_bias": c.qkv_bias and kind in _MISTRALS,
+        "attention_out_bias": c.attention_out_bias and kind in _FIXED_BIASES,
         # muP's factors go into the norms' scales, and NanoChat has none.
         "mup_base_width": nanochat and (c.query_scale != 1 or (c.width_ratio != 1 and c.tie_embeddings)),
         "num_kv_heads": classic and c.kv_heads != c.num_heads,
-        "head_dim": c.head_width * c.num_heads != c.d_model if classic else c.d_model % c.num_heads,
+        "head_dim": not fits,
     }
-    switches = " and ".join(f"model.{key}={getattr(c, key)}" for key, hit in obstacles.items() if hit)
+    return [key for key, hit in obstacles.items() if hit]
+
+
+def to_hf(config: ModelConfig, start_id: int | None, end_id: int | None, origin: str | None = None) -> dict[str, Any]:
+    """The nearest architecture may have biases that the model lacks; they are exported as zeros."""
+    c, kind, classic = config, family(config, origin), config.positions == "learned"
+    keys = _obstacles(c, kind)
+    if keys and kind in _FIXED_BIASES:  # Llama has the biases that these lack, so the window is half of the cause.
+        keys.append("sliding_window")
+    switches = " and ".join(f"model.{key}={getattr(c, key)}" for key in keys)
     require(
         not switches,
         f"transformers has no exact equivalent of {switches} in this model, whose nearest architecture there "
@@ -172,5 +249,16 @@ def to_hf(config: ModelConfig, start_id: int | None, end_id: int | None) -> dict
     particular: dict[str, Any] = (
         {"activation_function": activation, **dropouts} if classic else {"hidden_act": activation}
     )
+    if scaling := rope_scaling(c):  # Under the older name, which transformers 4 and 5 both read.
+        particular["rope_scaling"] = {"rope_type": "llama3", **dict(zip(_LLAMA3_SCALING, scaling, strict=True))}
+    particular |= _their_windows(c, kind)
     particular |= {"n_ctx": c.context_length} if classic else {}  # llama.cpp's converter reads this older name.
     return {**settings, **particular, "bos_token_id": end_id if start_id is None else start_id, "eos_token_id": end_id}
+
+
+def _their_windows(config: ModelConfig, kind: str) -> dict[str, Any]:
+    window = max((each for each in layer_windows(config) if each), default=None)
+    types = [_LAYER_TYPES["S" if each else "L"] for each in layer_windows(config)]
+    if kind in _MISTRALS:  # Null must be written out, since the default is 4,096.
+        return {"sliding_window": window} | ({"layer_types": types} if kind == "ministral" else {})
+    return {"sliding_window": window, "use_sliding_window": True, "layer_types": types} if window else {}

@@ -44,7 +44,7 @@ _MODULES = {  # Ours: GPT-2's, and Llama's.
 _NANOCHAT_MODULES = {"mlp.up": "mlp.fc1", "mlp.down": "mlp.fc2"}
 
 
-class _Place(NamedTuple):
+class Place(NamedTuple):
     """Where one of our weights lies among theirs. GPT-2 keeps Q, K and V side by side in one tensor."""
 
     tensor: str
@@ -54,26 +54,26 @@ class _Place(NamedTuple):
     signs: np.ndarray | None = None  # Of our weight's last axis.
 
 
-def _places(config: ModelConfig, layer: int | None, bare: bool = False) -> dict[str, _Place]:
+def hf_places(config: ModelConfig, layer: int | None, bare: bool = False) -> dict[str, Place]:
     """With `bare`, names lack their first part, as in a model saved without its head."""
     llama, nanochat = config.positions == "rope", config.embedding_norm
     prefix = "" if bare else "model." if llama else "transformer."
     prefix += "" if layer is None else f"{'layers' if llama else 'h'}.{layer}."
 
-    def place(name: str, spec: WeightSpec) -> _Place:
+    def place(name: str, spec: WeightSpec) -> Place:
         if name == "head":
-            return _Place(_HEAD, spec.shape)
+            return Place(_HEAD, spec.shape)
         module = name.rpartition(".")[0] or name
         theirs = _NANOCHAT_MODULES[module] if nanochat and module in _NANOCHAT_MODULES else _MODULES[module][llama]
         tensor = f"{prefix}{theirs}.{'bias' if spec.role == 'bias' else 'weight'}"
         if module in _QKV and not llama:
             D, third = config.d_model, _QKV.index(module)
-            return _Place(tensor, (*spec.shape[:-1], 3 * D), columns=slice(third * D, third * D + D))
+            return Place(tensor, (*spec.shape[:-1], 3 * D), columns=slice(third * D, third * D + D))
         transposed = llama and spec.role == "matrix"
         signs = None
         if nanochat and module in _QKV[:2]:  # It rotates the other way, which mirroring each pair of channels undoes.
             signs = np.resize(np.repeat(np.array([1, -1], np.float32), config.head_width // 2), spec.shape[-1])
-        return _Place(tensor, spec.shape[::-1] if transposed else spec.shape, transposed, signs=signs)
+        return Place(tensor, spec.shape[::-1] if transposed else spec.shape, transposed, signs=signs)
 
     return {name: place(name, spec) for name, spec in part_specs(config, layer is not None).items()}
 
@@ -85,7 +85,10 @@ def open_hf(folder: ModelFolder, settings: dict[str, Any], reading_rules: int) -
     tokenizer = load_tokenizer(folder.name, reading_rules=reading_rules)
     if reading_rules > 1:
         generation = text_of(as_path(path)) if (path := folder.find(GENERATION)) else None
-        tokenizer.conventions = tokenizer.conventions.with_model(settings, generation)
+        conventions = tokenizer.conventions.with_model(settings, generation)
+        # No switch tells a Mistral without a window from a Llama, so the family goes along into runs and exports.
+        said = {**(conventions.model or {}), "model_type": settings["model_type"]}
+        tokenizer.conventions = dataclasses.replace(conventions, model=said)
     # Tables are often padded to a round size. No text leads to those rows, so they are left behind.
     V, padding = tokenizer.vocab_size, config.vocabulary - tokenizer.vocab_size
     require(
@@ -95,10 +98,10 @@ def open_hf(folder: ModelFolder, settings: dict[str, Any], reading_rules: int) -
     )
 
     @functools.cache
-    def opened() -> tuple[Tensors, dict[int | None, dict[str, _Place]]]:
+    def opened() -> tuple[Tensors, dict[int | None, dict[str, Place]]]:
         tensors = Tensors(folder, _weight_files(folder))
         bare = not any(name.startswith(("model.", "transformer.")) for name in tensors.names)
-        places = {layer: _places(config, layer, bare) for layer in (None, *range(config.num_layers))}
+        places = {layer: hf_places(config, layer, bare) for layer in (None, *range(config.num_layers))}
         shapes = {place.tensor: place.shape for part in places.values() for place in part.values()}
         tensors.expect(shapes, harmless=[_HEAD, *(name for name in tensors.names if name.endswith(_BUFFERS))])
         if config.tie_embeddings and _HEAD in tensors.names:
@@ -143,19 +146,26 @@ def _mup_factor(config: ModelConfig, name: str) -> float:
     return 1 / config.width_ratio if module == ("final_norm" if config.norm_scale else "head") else 1
 
 
-def write_hf(model: StoredModel, folder: Path) -> None:
-    """Holds one shard of the weights at a time."""
-    require(not model.quantization, "transformers cannot load these int8 weights. Use --format=gptjax for int8.")
-    settings = to_hf(model.config, model.start_id, model.tokenizer.eos_id)
-    for key, value in (model.tokenizer.conventions.model or {}).items():
+def hf_settings(model: StoredModel) -> dict[str, Any]:
+    """Its config.json in transformers. Refuses a model that has no exact equivalent there."""
+    said = dict(model.tokenizer.conventions.model or {})
+    settings = to_hf(model.config, model.start_id, model.tokenizer.eos_id, said.pop("model_type", None))
+    for key, value in said.items():
         # The padding token names a row of the table, and the rows beyond the tokenizer were left behind.
         dropped = key == "pad_token_id" and isinstance(value, int) and value >= model.config.vocabulary
         settings[key] = None if dropped else value
+    return settings
+
+
+def write_hf(model: StoredModel, folder: Path) -> None:
+    """Holds one shard of the weights at a time."""
+    require(not model.quantization, "transformers cannot load these int8 weights. Use --format=gptjax for int8.")
+    settings = hf_settings(model)
     write_json(folder / "config.json", settings | as_settings(model.measure))
     write_hf_tokenizer(model.tokenizer, folder, model.config.context_length, model.start_id)
 
     theirs = from_hf(settings, "The export")
-    places = {layer: _places(theirs, layer) for layer in model.parts}
+    places = {layer: hf_places(theirs, layer) for layer in model.parts}
     shards: list[list[int | None]] = []
     size = total = 0
     for layer in model.parts:
