@@ -91,6 +91,8 @@ def test_a_window_that_would_be_ignored_is_refused(name, overrides, message):
         gptjax.load_config(name, overrides)
 
 
-def test_transformers_gets_no_model_without_its_window(lm, tmp_path):
+@pytest.mark.parametrize("config, changes", [(CLASSIC, {}), (LLAMA, {"mlp": "relu2"}), (LLAMA, {"mlp_bias": True})])
+def test_transformers_gets_no_model_without_its_window(tmp_path, config, changes):
+    lm = LanguageModel(stored_model(config, d_model=32, sliding_window=5, **changes))
     with pytest.raises(gptjax.Error, match=r"model.sliding_window=5"):
         lm.export(tmp_path / "out", format="hf")
