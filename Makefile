@@ -10,6 +10,10 @@ PYTEST = -m pytest -q -n $(WORKERS) --dist=worksteal $(PYTEST_FLAGS)
 UV = $(VENV)-uv/bin/uv
 OLDEST_PYTHON ?= 3.11
 NEWEST_PYTHON ?= 3.12
+# The slow tests and the benchmark run llama.cpp: one that is on PATH, or else conda-forge's, installed here.
+LLAMA_CPP = $(VENV)-llama
+LLAMA_CPP_PACKAGE ?= llama.cpp=9222=cpu*
+WITH_LLAMA_CPP = PATH="$$PATH:$(abspath $(LLAMA_CPP))/bin"
 # Where pyenv is in use, it hides the versions that are not selected.
 ALL_PYTHONS = PYENV_VERSION="$$(pyenv version-name 2>/dev/null):$$(pyenv versions --bare 2>/dev/null | paste -sd: -)"
 
@@ -18,7 +22,7 @@ PYTHON ?= $(shell for name in python3 python3.13 python3.12 python3.11 python3.1
 	$$name -c '$(USABLE)' 2>/dev/null && echo $$name && break; done)
 
 .PHONY: run test test-slow test-all test-oldest test-newest lint bench check-gpu check-cuda check-tpu
-.PHONY: check-wheel check-colab constraints
+.PHONY: check-wheel check-colab constraints llama-cpp
 
 run: $(VENV)/has-base  ## Train the tiny model and print samples.
 	$(BIN)/python -m gptjax.main --config=configs/tiny.py
@@ -26,11 +30,11 @@ run: $(VENV)/has-base  ## Train the tiny model and print samples.
 test: $(VENV)/has-test  ## The quick tests, which need no outside data.
 	$(BIN)/python $(PYTEST) --compile-fast -m "not slow"
 
-test-slow: $(VENV)/has-test $(VENV)/has-reference $(VENV)/has-eval $(VENV)/has-notebooks
-	$(BIN)/python $(PYTEST) -m optimized
-	$(BIN)/python $(PYTEST) --compile-fast -m "slow and not optimized"
+test-slow: $(VENV)/has-test $(VENV)/has-reference $(VENV)/has-eval $(VENV)/has-notebooks llama-cpp
+	$(WITH_LLAMA_CPP) $(BIN)/python $(PYTEST) -m optimized
+	$(WITH_LLAMA_CPP) $(BIN)/python $(PYTEST) --compile-fast -m "slow and not optimized"
 
-test-all: test test-slow  ## Also the tests against PyTorch, real models and the data in GPTJAX_DATA.
+test-all: test test-slow  ## Also the tests against PyTorch, llama.cpp, real models and the data in GPTJAX_DATA.
 
 test-oldest: $(VENV)-oldest/has-test  ## The quick tests, with Python and every dependency at its lower bound.
 	$(<D)/bin/python $(PYTEST) --compile-fast -m "not slow and not one_version"
@@ -43,9 +47,11 @@ lint: $(VENV)/has-lint
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
-bench: $(VENV)/has-reference  ## Training and decoding speed, beside PyTorch and CTranslate2.
+bench: $(VENV)/has-reference llama-cpp  ## Training and decoding speed, beside PyTorch, CTranslate2 and llama.cpp.
 	$(BIN)/python experiments/benchmarks/train_step.py
-	$(BIN)/python experiments/benchmarks/decode.py
+	$(WITH_LLAMA_CPP) $(BIN)/python experiments/benchmarks/decode.py
+
+llama-cpp: $(if $(shell command -v llama-server),,$(LLAMA_CPP)/bin/llama-server)  ## Install it, unless it is on PATH.
 
 check-gpu: $(VENV)/has-reference  ## Check a GPU, and time it beside PyTorch. It needs the `cuda` extra there.
 	$(BIN)/python experiments/check_gpu.py
@@ -81,6 +87,11 @@ $(VENV)/has-base: setup.cfg constraints.txt | $(VENV)/pyvenv.cfg
 $(VENV)/has-%: $(VENV)/has-base
 	$(INSTALL) --constraint=constraints.txt --editable ".[$*]"
 	@touch $@
+
+$(LLAMA_CPP)/bin/llama-server:
+	@command -v micromamba > /dev/null || { \
+		echo "This needs llama.cpp. Put its programs on PATH, or install micromamba, then run make again."; exit 1; }
+	micromamba create --yes --quiet --prefix="$(abspath $(LLAMA_CPP))" --channel=conda-forge "$(LLAMA_CPP_PACKAGE)"
 
 $(UV): | $(VENV)-uv/pyvenv.cfg
 	$(@D)/python $(PIP) "uv>=0.9"

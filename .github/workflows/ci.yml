@@ -40,6 +40,9 @@ jobs:
           python-version: | # The last is the default.
             3.12
             3.11
+      - name: Get micromamba, with which make installs llama.cpp.
+        if: matrix.target == 'test-slow'
+        uses: mamba-org/setup-micromamba@v2
       - name: Fetch PyTorch without CUDA, and the public texts. Tests that need other data skip.
         if: matrix.target == 'test-slow'
         run: |

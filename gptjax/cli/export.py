@@ -1,27 +1,44 @@
-"""Write a model's weights and tokenizer to a folder, for gptjax or for transformers."""
+"""Write a model's weights and tokenizer for gptjax, transformers or llama.cpp."""
 
 import argparse
+import shlex
 
 from gptjax.cli import flags
 from gptjax.cli.output import print_json
 from gptjax.system import console
 
-EXAMPLE = "gptjax export --model=runs/tiny --out=exports/tiny --format=hf"
+EXAMPLE = "gptjax export --model=runs/tiny --out=tiny.gguf --format=gguf --quantize=int8"
+FORMATS = {
+    "gptjax": "the default",
+    "hf": "for transformers",
+    "gguf": "for llama.cpp",
+}
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
     flags.add_model(parser)
-    parser.add_argument("--out", required=True, metavar="DIR", help="a new or empty folder")
-    parser.add_argument("--format", choices=["gptjax", "hf"], default="gptjax", help="hf is for transformers")
+    parser.add_argument("--out", required=True, metavar="PATH", help="a new or empty folder; for gguf, a new file")
+    uses = ", ".join(f"{name} is {use}" for name, use in FORMATS.items())
+    parser.add_argument("--format", choices=list(FORMATS), default="gptjax", help=uses)
 
 
 def run(args: argparse.Namespace) -> None:
     from gptjax.storage.models import export_model, open_model
+    from gptjax.system.files import as_path, is_remote
 
-    export = export_model(open_model(args.model, args.checkpoint).quantized(args.quantize), args.out, args.format)
+    model = open_model(args.model, args.checkpoint)
+    export = export_model(model, args.out, args.format, args.quantize)
     if args.json:
         print_json(export._asdict())
-    else:
-        print(console.printable(f"Wrote {console.size(export.bytes)} to {export.path}"))
-        if args.format == "hf":
-            console.note("Load it with AutoModelForCausalLM and AutoTokenizer, from transformers 5.27 or later.")
+        return
+    print(console.printable(f"Wrote {console.size(export.bytes)} to {export.path}"))
+    if args.format == "hf":
+        console.note("Load it with AutoModelForCausalLM and AutoTokenizer, from transformers 5.27 or later.")
+    if args.format == "gguf":
+        path = as_path(export.path)
+        first, file = ("Download it, and run", path.name) if is_remote(path) else ("Run", export.path)
+        if model.tokenizer.conventions.chat_template:
+            command = f"llama-cli -m {shlex.quote(file)}"
+        else:
+            command = f"llama-completion -m {shlex.quote(file)} -p The -n {min(50, model.config.context_length // 2)}"
+        console.note(f"{first} it in llama.cpp: {command}")

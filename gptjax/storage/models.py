@@ -4,6 +4,8 @@ import contextlib
 import dataclasses
 import functools
 import os
+from collections.abc import Callable
+from pathlib import Path
 from typing import NamedTuple
 
 from safetensors import SafetensorError
@@ -12,8 +14,9 @@ from gptjax.config.data import READING_RULES, DataConfig
 from gptjax.config.measure import Measure, from_settings
 from gptjax.data.tokenizers.borrowed import set_end_token
 from gptjax.storage.export.native import is_native, open_native, write_native
-from gptjax.storage.export.staging import whole_or_nothing
+from gptjax.storage.export.staging import whole_file_or_nothing, whole_or_nothing
 from gptjax.storage.folders import ModelFolder
+from gptjax.storage.gguf.weights import write_gguf
 from gptjax.storage.hf.weights import open_hf, write_hf
 from gptjax.storage.run.workdir import Workdir, is_workdir
 from gptjax.storage.stored import StoredModel, Weight, read_from
@@ -21,7 +24,22 @@ from gptjax.system.bucket import reaching
 from gptjax.system.errors import Error, require, require_choice
 from gptjax.system.files import PathLike, as_path, naming, read_json, split_checkpoint
 
-WRITERS = {"gptjax": write_native, "hf": write_hf}
+
+class Writer(NamedTuple):
+    write: Callable[[StoredModel, Path, str | None], None]  # Given the quantization that was asked for.
+    staged: Callable[[PathLike], contextlib.AbstractContextManager[Path]]
+
+
+def _folder_writer(write: Callable[[StoredModel, Path], None]) -> Writer:
+    """For a format that keeps gptjax's own int8 weights, or refuses them."""
+    return Writer(lambda model, folder, quantize: write(model.quantized(quantize), folder), whole_or_nothing)
+
+
+WRITERS = {
+    "gptjax": _folder_writer(write_native),
+    "hf": _folder_writer(write_hf),
+    "gguf": Writer(write_gguf, whole_file_or_nothing),
+}
 
 
 class Export(NamedTuple):
@@ -77,13 +95,15 @@ def _open_run(run: Workdir, checkpoint: str | int) -> StoredModel:
     return StoredModel(config, tokenizer, read, start_id=tokenizer.start_id, restore=restore, measure=measure)
 
 
-def export_model(model: StoredModel, out: PathLike, format: str = "gptjax") -> Export:
-    """Writes a new folder, or fills an empty one."""
+def export_model(model: StoredModel, out: PathLike, format: str = "gptjax", quantize: str | None = None) -> Export:
+    """Writes a new folder or fills an empty one; for GGUF, a new file."""
     require_choice("format", format, WRITERS)
-    with reaching(out), naming(out), whole_or_nothing(out) as folder:
+    if quantize is not None:
+        require_choice("quantize", quantize, ["int8"])
+    with reaching(out), naming(out), WRITERS[format].staged(out) as staging:
         try:
-            WRITERS[format](model, folder)
+            WRITERS[format].write(model, staging, quantize)
         except SafetensorError as error:
             raise Error(f"Cannot write the export for {out}: {error}. Check the free space there.") from None
-        size = sum(path.stat().st_size for path in folder.rglob("*") if path.is_file())
+        size = sum(path.stat().st_size for path in (staging, *staging.rglob("*")) if path.is_file())
     return Export(str(as_path(out)), size)

@@ -1,4 +1,4 @@
-"""Writes a folder whole or not at all, on a disk or in a bucket."""
+"""Writes a folder or a file whole or not at all, on a disk or in a bucket."""
 
 import contextlib
 import os
@@ -55,6 +55,32 @@ def whole_or_nothing(out: PathLike) -> Iterator[Path]:
             staging.replace(local)
     finally:
         shutil.rmtree(staging, ignore_errors=True)
+
+
+@contextlib.contextmanager
+def whole_file_or_nothing(out: PathLike) -> Iterator[Path]:
+    """Yields a path to write to, whose file becomes `out` if nothing goes wrong."""
+    target = as_path(out)
+
+    def require_vacant() -> None:
+        require(not target.exists(), f"{out} already exists, and an export overwrites nothing. Name a new file.")
+
+    require_vacant()
+    local = None if is_remote(target) else Path(target).resolve()
+    beside = Path(tempfile.gettempdir()) if local is None else local.parent
+    beside.mkdir(parents=True, exist_ok=True)
+    staging = beside / f".{target.name}.{uuid.uuid4().hex[:8]}.partial"
+    try:
+        yield staging
+        with staging.open("rb") as file:
+            os.fsync(file.fileno())
+        require_vacant()
+        if local is None:
+            _upload({staging: target})
+        else:
+            staging.replace(local)
+    finally:
+        staging.unlink(missing_ok=True)
 
 
 def _upload(files: dict[Path, epath.Path]) -> None:
