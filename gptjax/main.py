@@ -15,7 +15,7 @@ from gptjax.system import console
 from gptjax.system.errors import Error, did_you_mean, exit_status
 
 COMMANDS = (
-    *("train", "inspect", "configs", "prepare", "plan", "sample"),
+    *("train", "inspect", "configs", "prepare", "plan", "sample", "chat"),
     *("eval", "export", "sweep", "report", "fit", "check"),
 )
 _OVERRIDE = "--config."

@@ -7,12 +7,14 @@ import random
 import numpy as np
 
 from gptjax.config import ModelConfig
+from gptjax.data.tokenizers.conventions import TEMPLATE, Conventions
 from gptjax.data.tokenizers.kinds import CharTokenizer
 from gptjax.inference import LanguageModel, decoding, programs, scoring
 from gptjax.storage.stored import StoredModel, part_specs
 
 LETTERS = "\n abcdefghijklmnopqrstuvwxyzé"
 CONTEXT = 80  # More than a block of the cache or a piece of a prefill, and a multiple of neither.
+CHAT_CONTEXT = 256
 CLASSIC = ModelConfig(num_layers=2, d_model=128, num_heads=4, d_ff=48, context_length=CONTEXT, tie_embeddings=True)
 LLAMA = dataclasses.replace(
     CLASSIC,
@@ -37,6 +39,14 @@ def stored_model(config=CLASSIC, tokenizer=None, start_id=None, **changes):
 @functools.cache
 def small_model(config=CLASSIC, quantize=None):
     return LanguageModel(stored_model(config).quantized(quantize))
+
+
+@functools.cache
+def chat_model():
+    tokenizer = CharTokenizer(LETTERS, eos=True)
+    turns = "{% for m in messages %}{{ m.role[0] }} {{ m.content }}{{ eos_token }}{% endfor %}"
+    tokenizer.conventions = Conventions({TEMPLATE: turns + "{% if add_generation_prompt %}a {% endif %}"})
+    return LanguageModel(stored_model(LLAMA, tokenizer, d_model=32, context_length=CHAT_CONTEXT))
 
 
 def random_text(length, seed=0):

@@ -19,6 +19,7 @@ from unittest import mock
 
 import pytest
 from flax import linen as nn
+from small_models import chat_model
 
 import gptjax
 from gptjax import main
@@ -26,6 +27,7 @@ from gptjax.config import Config, flatten
 from gptjax.config.catalogue import ShippedConfig
 from gptjax.config.loading import ConfigFile, shipped_configs
 from gptjax.data import Corpus, Tokenizer, load_tokenizer
+from gptjax.inference.conversation import Conversation
 from gptjax.inference.evaluation import Evaluation
 from gptjax.model import Layer
 from gptjax.ops.cross_entropy import Head
@@ -89,7 +91,7 @@ def surface():
         yield from of_class(value) if inspect.isclass(value) else of_function(f"gptjax.{name}", value)
     yield from of_function("Trainer", gptjax.Trainer)
     yield from of_function("load_tokenizer", load_tokenizer)
-    for kind in (*RESULTS, DryRun, RunState, RunWarning, ShippedConfig, StepBatch):
+    for kind in (*RESULTS, Conversation, DryRun, RunState, RunWarning, ShippedConfig, StepBatch):
         yield from of_class(kind)
     yield from of_class(Layer, "Layer")  # Extensions are handed these two, and import neither.
     yield from of_function("Head.logits", Head.logits)
@@ -136,6 +138,7 @@ def json_fields(folder):
         ["inspect", f"--workdir={folder}/run"],
         ["inspect", f"--workdir={folder}/run", "--step=1"],
         ["sample", model, "--prompt=the", "--max_new_tokens=2"],
+        ["chat", f"--model={chat_model().export(folder / 'chat').path}", "--max_new_tokens=2"],
         ["eval", model, f"--data={folder}/text.txt"],
         ["export", model, f"--out={folder}/export"],
         ["sweep", *TOY, f"--workdir={folder}/sweep", "--grid=train.steps=12,13"],
@@ -147,6 +150,7 @@ def json_fields(folder):
     check = gptjax.check
     with (
         mock.patch("gptjax.system.runtime.configure"),  # It would change the allocator for the other tests.
+        mock.patch("sys.stdin", io.TextIOWrapper(io.BytesIO(b"hello"))),
         mock.patch("gptjax.check", lambda *given: itertools.islice(check(*given), 1)),  # The rest take a minute.
     ):
         for command in commands:

@@ -1,6 +1,7 @@
 """The flags that several commands share."""
 
 import argparse
+from typing import Any
 
 from gptjax.config.limits import RANGES
 
@@ -39,6 +40,36 @@ def add_dtype(parser: argparse.ArgumentParser) -> None:
         default="float32",
         help="of the activations, the cache, and the weights unless they are int8 (default: float32)",
     )
+
+
+def add_sampling(parser: argparse.ArgumentParser, text: str, max_new_tokens: int, temperature: float) -> None:
+    """`text` is what the command calls one that the model writes."""
+    add = parser.add_argument
+    add(
+        "--max_new_tokens",
+        type=int,
+        default=max_new_tokens,
+        metavar="N",
+        help=f"the longest {text} (default: %(default)s)",
+    )
+    add("--temperature", type=float, default=temperature, metavar="T", help="0 is greedy (default: %(default)g)")
+    add("--top_k", type=int, metavar="K", help="draw from only this many of the likeliest tokens")
+    add("--top_p", type=float, metavar="P", help="draw from only the likeliest tokens that have this probability")
+    add(
+        "--repetition_penalty",
+        type=float,
+        default=1.0,
+        metavar="R",
+        help="makes tokens that have occurred less likely; try 1.2 if the model loops (default: 1, none)",
+    )
+    add("--stop", action="append", metavar="TEXT", help=f"end a {text} before this text; may be repeated")
+    add("--seed", type=int, metavar="N", help=f"makes each {text} repeatable; without it, each run differs")
+
+
+def sampling(args: argparse.Namespace) -> dict[str, Any]:
+    """Those flags as options of `generate`."""
+    keys = "max_new_tokens", "temperature", "top_k", "top_p", "repetition_penalty", "stop", "seed"
+    return {key: getattr(args, key) for key in keys}
 
 
 def add_hosts(parser: argparse.ArgumentParser) -> None:

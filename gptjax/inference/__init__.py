@@ -1,4 +1,4 @@
-"""Using a trained model: sampling, scoring, evaluation, int8 and export."""
+"""Using a trained model: sampling, chat, scoring, evaluation, int8 and export."""
 
 from gptjax.inference.language_model import LanguageModel, load
 

@@ -1,8 +1,10 @@
 """Turns generated tokens into text as they come, in whole characters and up to a stop string."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from gptjax.data import Tokenizer
+from gptjax.inference.decoding import Decoder
+from gptjax.inference.sampling import Sampler
 
 
 class Continuation:
@@ -41,3 +43,15 @@ class Continuation:
         certain = len(text) - (0 if last else max(begun, default=0))
         self._held = text[certain:]
         return text[:certain]
+
+
+def pieces(
+    decoder: Decoder, continuations: list[Continuation], sampler: Sampler, first_sample: int, burst: int
+) -> Iterator[tuple[int, str]]:
+    """Runs the decoder, and yields a row's number with its next text, which may be empty."""
+    for news in decoder.run(sampler, first_sample, burst):
+        for row, continuation in enumerate(continuations):
+            yield row, continuation.add(news[row])
+            decoder.active[row] &= not continuation.stopped
+    for row, continuation in enumerate(continuations):
+        yield row, continuation.add([], last=True)

@@ -12,10 +12,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from gptjax.data.tokenizers.chat import Message, checked
 from gptjax.data.tokenizers.conventions import SAMPLING_KEYS
 from gptjax.inference import evaluation, function, probes, scoring
-from gptjax.inference.continuation import Continuation
+from gptjax.inference.continuation import Continuation, pieces
+from gptjax.inference.conversation import Conversation
 from gptjax.inference.decoding import LONGEST_BURST, Decoder
+from gptjax.inference.options import as_texts, check_options
 from gptjax.inference.sampling import Sampler
 from gptjax.model import Execution, Model, Params, build_model, count_parameters
 from gptjax.storage.models import Export, export_model, open_model
@@ -24,7 +27,6 @@ from gptjax.system import console
 from gptjax.system.errors import Error, require, require_choice, require_count
 from gptjax.system.files import PathLike
 
-MOST_NEW_TOKENS = 10_000_000
 MOST_SHOTS = 10_000
 
 
@@ -109,6 +111,7 @@ class LanguageModel:
         temperature: float = 1.0,
         top_k: int | None = None,
         top_p: float | None = None,
+        repetition_penalty: float = 1.0,
         stop: str | Sequence[str] | None = None,
         seed: int | None = None,
         batch_size: int = 8,
@@ -120,8 +123,8 @@ class LanguageModel:
         """
         require(not unknown, f"generate has no option {', '.join(unknown)}.")
         require_count("batch_size", batch_size)
-        sampler, stops = check_options(max_new_tokens, temperature, top_k, top_p, stop, seed)
-        prompts = list(map(functools.cache(self._encode_prompt), _texts(prompt)))
+        sampler, stops = check_options(max_new_tokens, temperature, top_k, top_p, stop, seed, repetition_penalty)
+        prompts = list(map(functools.cache(self._encode_prompt), as_texts(prompt)))
         texts, burst = [""] * len(prompts), 4 if stops else LONGEST_BURST
         for first in range(0, len(prompts), batch_size):
             batch = prompts[first : first + batch_size]
@@ -137,14 +140,30 @@ class LanguageModel:
         temperature: float = 1.0,
         top_k: int | None = None,
         top_p: float | None = None,
+        repetition_penalty: float = 1.0,
         stop: str | Sequence[str] | None = None,
         seed: int | None = None,
     ) -> Iterator[str]:
         """What `generate` returns, in pieces as they are made."""
         require(isinstance(prompt, str), "stream takes one prompt, as text. For several, use generate.")
-        sampler, stops = check_options(max_new_tokens, temperature, top_k, top_p, stop, seed)
-        pieces = self._continue([self._encode_prompt(prompt)], max_new_tokens, sampler, stops, 0, burst=1)
-        return (piece for _, piece in pieces if piece)
+        sampler, stops = check_options(max_new_tokens, temperature, top_k, top_p, stop, seed, repetition_penalty)
+        made = self._continue([self._encode_prompt(prompt)], max_new_tokens, sampler, stops, 0, burst=1)
+        return (piece for _, piece in made if piece)
+
+    def chat(self, messages: Sequence[Message], max_new_tokens: int = 512, **options: Any) -> str:
+        """The reply to messages such as `{"role": "user", "content": "Hello"}`.
+
+        The options are those of `stream`, with a temperature of 0.3 unless one is given.
+        """
+        conversation = self.conversation()
+        reply = "".join(conversation.stream(checked(messages), max_new_tokens, **options))
+        if conversation.cut == "context":
+            console.warn(f"the reply was cut where the model's context of {self.config.context_length:,} tokens ends.")
+        return reply
+
+    def conversation(self, system: str | None = None) -> Conversation:
+        """A new one, which streams its replies, and keeps its messages and its cache between turns."""
+        return Conversation(self._decoding_model, self.params, self.tokenizer, system)
 
     def score(self, texts: str | Sequence[str], *, first: bool = False, window: int | None = None) -> Any:
         """For each text, the log-probability of each token after the first. Past `window` tokens, it slides.
@@ -152,7 +171,7 @@ class LanguageModel:
         A text follows `start_tokens`. With `first`, its first token is scored too, as what follows `opening_token`.
         """
         width, opening = evaluation.checked_window(self, window), [self.opening_token] if first else self.start_tokens
-        encoded = [opening + self.tokenizer.encode(text) for text in _texts(texts)]
+        encoded = [opening + self.tokenizer.encode(text) for text in as_texts(texts)]
         unscored = len(opening) + (not first)
         groups = [list(scoring.sliding_windows(tokens, unscored, width, max(1, width // 2))) for tokens in encoded]
         results = [scores.log_probs for scores in scoring.score_groups(self.causal_model, self.params, groups)]
@@ -235,7 +254,10 @@ class LanguageModel:
         return LanguageModel(stored.quantized(quantization), self.dtype)
 
     def export(self, folder: PathLike, format: str = "gptjax") -> Export:
-        """Writes a new folder, for `gptjax.load` or, with `format="hf"`, for transformers."""
+        """Writes a new folder, for `gptjax.load` or, with `format="hf"`, for transformers.
+
+        With `format="gguf"`, it writes one file, for llama.cpp.
+        """
         return export_model(self._stored("To export the originals, load the model without dtype."), folder, format)
 
     def _stored(self, otherwise: str) -> StoredModel:
@@ -254,12 +276,7 @@ class LanguageModel:
     ) -> Iterator[tuple[int, str]]:
         decoder = Decoder(self._decoding_model, self.params, prompts, int(limit), self.tokenizer.end_ids)
         continuations = [Continuation(self.tokenizer, prompt, stops) for prompt in prompts]
-        for news in decoder.run(sampler, first, burst):
-            for row, continuation in enumerate(continuations):
-                yield row, continuation.add(news[row])
-                decoder.active[row] &= not continuation.stopped
-        for row, continuation in enumerate(continuations):
-            yield row, continuation.add([], last=True)
+        yield from pieces(decoder, continuations, sampler, first, burst)
 
 
 def require_harness() -> None:
@@ -267,26 +284,3 @@ def require_harness() -> None:
         importlib.util.find_spec("lm_eval"),
         f'Tasks need lm-evaluation-harness. Run: {sys.executable} -m pip install "lm_eval>=0.4.13,<0.5"',
     )
-
-
-def _texts(given: Any) -> list[str]:
-    texts = list(given) if hasattr(given, "__iter__") and not isinstance(given, str | bytes) else [given]
-    for text in texts:
-        require(isinstance(text, str), f"Give text or a list of texts, not {type(text).__name__}.")
-    return texts
-
-
-def check_options(
-    max_new_tokens: int,
-    temperature: float,
-    top_k: int | None,
-    top_p: float | None,
-    stop: str | Sequence[str] | None,
-    seed: int | None,
-) -> tuple[Sampler, list[str]]:
-    """The sampler and the stop strings that these options of `generate` stand for."""
-    require_count("max_new_tokens", max_new_tokens, least=0)
-    require(max_new_tokens <= MOST_NEW_TOKENS, f"max_new_tokens must be at most {MOST_NEW_TOKENS:,}.")
-    stops = [] if stop is None else _texts(stop)
-    require(all(stops), "A stop string is empty, so it would end every sample at once. Leave it out.")
-    return Sampler.create(temperature, top_k, top_p, seed), stops

@@ -14,7 +14,8 @@ import numpy as np
 from gptjax.config import Config, extensions
 from gptjax.config.measure import Measure
 from gptjax.data import Corpus
-from gptjax.inference.language_model import MOST_NEW_TOKENS, LanguageModel, require_harness
+from gptjax.inference.language_model import LanguageModel, require_harness
+from gptjax.inference.options import MOST_NEW_TOKENS
 from gptjax.inference.samples import sample, usable_prompts
 from gptjax.run.start import MoreTasks
 from gptjax.run.task import Step, Task, falls_on

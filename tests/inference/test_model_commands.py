@@ -38,6 +38,9 @@ def test_sample(run):
     lines = run("sample", "--prompt=ab", "--num_samples=3", "--seed=1", "--top_k=9", "--stop=x", "--json").out
     texts = small_model().generate(["ab"] * 3, seed=1, top_k=9, stop="x")
     assert list(map(json.loads, lines.splitlines())) == [{"prompt": "ab", "text": text} for text in texts]
+    text = small_model().generate("ab", temperature=0, repetition_penalty=2)
+    assert run("sample", "--prompt=ab", "--temperature=0", "--repetition_penalty=2").out == f"ab{text}\n"
+    assert text != greedy("ab")
 
 
 @pytest.mark.parametrize("encoding, ending", [("utf-8", "\n"), ("utf-8-sig", "\r\n"), ("utf-16", "\r\n")])
