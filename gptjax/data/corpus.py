@@ -1,7 +1,7 @@
 """A prepared corpus, and opening one from its manifest."""
 
 import dataclasses
-from typing import Any
+from typing import Any, Self
 
 from etils import epath
 
@@ -13,6 +13,7 @@ from gptjax.data.manifest import members_of, read_manifest, read_tokenizer, shar
 from gptjax.data.shard_cache import ShardCache
 from gptjax.data.shards import Disk, Shard, Tokens
 from gptjax.data.tokenizers.kinds import Tokenizer
+from gptjax.data.tokenizers.tuning import for_chats
 from gptjax.system.bucket import reaching
 from gptjax.system.errors import Error, Outage, require
 from gptjax.system.files import PathLike, as_path, is_remote
@@ -47,6 +48,8 @@ class Corpus:
     """The training tokens that were given up, so as to end with a whole example."""
     validates_apart: bool = dataclasses.field(default=False, repr=False)
     """Whether all its validation text comes from files of their own, so that `data.val_fraction` has no say."""
+    chat_template: str | None = dataclasses.field(default=None, repr=False)
+    """The fingerprint of the template that its chats were written with, if it has any."""
 
     @property
     def complete(self) -> bool:
@@ -69,6 +72,10 @@ class Corpus:
         """`whole` if any of it is kept whole, else `stream`."""
         return "whole" if any(isinstance(split, Examples) for split in self.sources + self.validations) else "stream"
 
+    def with_tokenizer(self, tokenizer: Tokenizer) -> Self:
+        """With a model's tokenizer, which equals its own. For chats, that gains a template if it has none."""
+        return dataclasses.replace(self, tokenizer=_suited(tokenizer, self.chat_template, self.path))
+
     def reaches(self, limit: int) -> bool:
         """Whether it has as many training tokens as this limit allows."""
         return self.train_tokens + self.short_by >= limit
@@ -81,6 +88,17 @@ class Corpus:
         return {key: getattr(self, key) for key in (*keys, "skipped", "complete", "packing")} | {
             "bytes_per_token": self.bytes / max(self.tokens, 1)
         }
+
+
+def _suited(tokenizer: Tokenizer, template: str | None, path: PathLike) -> Tokenizer:
+    if template:
+        tokenizer = for_chats(tokenizer)
+        require(
+            tokenizer.chat_template.fingerprint == template,
+            f"The chats in {path} were prepared with another chat template than the model or the mixture uses. Name "
+            "their raw file, or prepare it again for that model.",
+        )
+    return tokenizer
 
 
 def open_corpus(
@@ -117,6 +135,7 @@ def _open(folder: epath.Path, data: DataConfig, tokenizer: Tokenizer | None, rem
         about = manifest if member == folder else read_manifest(member, origin, expected=True)
         if about["tokenizer"] != tokenizer.fingerprint:
             raise top.damage(folder / "tokenizer", f"is another tokenizer than {member} was prepared with")
+        tokenizer = _suited(tokenizer, about.get("chat_template"), member)
         members.append(about)
         splits.append(shards_of(member, about, origin))
         for reason, found in about["skipped"].items():
@@ -136,12 +155,19 @@ def _open(folder: epath.Path, data: DataConfig, tokenizer: Tokenizer | None, rem
     weights = tuple(weight / sum(weights) for weight in weights)
     kept = [isinstance(s, Examples) and (s.stored.digest if s.stored else True) for s in sources + validations]
     masks = data.document_masks and (tokenizer.eos_id is not None or any(kept))
+    template = next((about["chat_template"] for about in members if "chat_template" in about), None)
+    require(
+        not (template and masks and data.packing == "stream"),
+        "With data.packing=stream, data.document_masks would hide a chat's turns from one another. Leave one out.",
+    )
     content = [[about["dtype"], about["train"], about["val"]] for about in members]
     totals: dict[str, Any] = {key: sum(about[key] for about in members) for key in ("documents", "bytes", "tokens")}
     return Corpus(
         path=str(folder),
         tokenizer=tokenizer,
-        fingerprint=digest(tokenizer.fingerprint, content, weights, masks, *[kept] * any(kept)),
+        fingerprint=digest(
+            tokenizer.fingerprint, content, weights, masks, *[kept] * any(kept), *[template] * bool(template)
+        ),
         **totals,
         skipped=skipped,
         sources=sources,
@@ -152,6 +178,7 @@ def _open(folder: epath.Path, data: DataConfig, tokenizer: Tokenizer | None, rem
         shards=tuple(dict.fromkeys(shard for files in splits for split in files for shard in split)),
         short_by=sum(about.get("lengths", {}).get("train", {}).get("short_by", 0) for about in members),
         validates_apart=all(about["split"] == "source" for about in members),
+        chat_template=template,
     )
 
 

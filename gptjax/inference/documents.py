@@ -1,6 +1,7 @@
 """Reads a source that is not prepared as documents of token ids, for evaluation."""
 
 import collections
+import functools
 import itertools
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
@@ -10,18 +11,22 @@ import numpy as np
 from gptjax.config import DataConfig
 from gptjax.data import Tokenizer
 from gptjax.data.preparation import unused
-from gptjax.data.preparation.passages import documents
+from gptjax.data.preparation.passages import documents, rendered
 from gptjax.data.sources import token_files
+from gptjax.data.sources.chats import Chat
 from gptjax.data.sources.listing import find_files
-from gptjax.data.sources.readers import Reader
+from gptjax.data.sources.readers import Reader, Skip
 from gptjax.data.sources.splits import divide
 from gptjax.data.sources.tfds import tfds_validation
+from gptjax.data.tokenizers.tuning import SIMPLE_NOTE, encode_scored, for_chats
 from gptjax.system.errors import require
 
 
 class Encoded(NamedTuple):
     pieces: Iterable[np.ndarray]
     prompt: Sequence[int] = ()
+    opened: bool = False
+    """Whether the prompt has all that comes before the text, as a chat's has."""
 
 
 class Documents:
@@ -30,7 +35,7 @@ class Documents:
     def __init__(self, tokenizer: Tokenizer, data: DataConfig, window: int) -> None:
         self._tokenizer, self._data, self._window = tokenizer, data, window
         self._skipped: collections.Counter[str] = collections.Counter()
-        self._pairs: list[int] = []  # Their lengths.
+        self._lengths: dict[str, list[int]] = {"pairs": [], "conversations": []}
         self._first: Reader | None = None
         self._notes = ["Of prompts and answers, only the answers are scored."] * data.has_prompts
         own_split = tfds_validation(data, "test")
@@ -50,14 +55,33 @@ class Documents:
             if file.format == "tokens":
                 yield from _between_ends((ids for ids in reader if isinstance(ids, np.ndarray)), tokenizer, file.path)
                 continue
-            for pieces, prompt in documents(reader, self._skipped):
+            for document in documents(reader, self._skipped):
                 self._first = self._first or reader
+                if isinstance(document, Chat):
+                    yield from self._replies(document)
+                    continue
+                pieces, prompt = document
                 if prompt:
                     answer, before = tokenizer.encode_batch(["".join(pieces)], [prompt]), tokenizer.encode(prompt)
-                    self._pairs.append(len(before) + len(answer[0]))
+                    self._lengths["pairs"].append(len(before) + len(answer[0]))
                     yield Encoded(answer, before)
                 else:
                     yield Encoded(tokenizer.encode_pieces(pieces))
+
+    @functools.cached_property
+    def _for_chats(self) -> Tokenizer:
+        self._notes += [SIMPLE_NOTE] * (not self._tokenizer.conventions.chat_template)
+        return for_chats(self._tokenizer)
+
+    def _replies(self, chat: Chat) -> Iterator[Encoded]:
+        """Each is an answer to all that comes before it."""
+        if isinstance(written := rendered(chat, self._for_chats, self._data), Skip):
+            self._skipped[written.reason] += 1
+            return
+        [(ids, scored)] = encode_scored(self._for_chats, [written])
+        self._lengths["conversations"].append(len(ids))
+        for start, stop in np.flatnonzero(np.diff(scored, prepend=False, append=False)).reshape(-1, 2):
+            yield Encoded([ids[start:stop]], ids[:start].tolist(), opened=True)
 
     def notes(self) -> list[str]:
         """Of what has been read so far."""
@@ -65,11 +89,12 @@ class Documents:
         if self._first and (fields := self._first.fields) and fields.left_out and not self._data.text_field:
             notes.append(f"The field {fields.text!r} is scored. To score another, name it in text_field.")
         notes += [f"Skipped {count:,} as {reason}." for reason, count in self._skipped.items()]
-        if long := [length for length in self._pairs if length > self._window]:
-            notes.append(
-                f"{len(long):,} of {len(self._pairs):,} pairs are longer than the window of {self._window:,} tokens, "
-                f"so their answers do not see all of their prompts. The longest has {max(long):,}."
-            )
+        for kind, lengths in self._lengths.items():
+            if long := [length for length in lengths if length > self._window]:
+                notes.append(
+                    f"{len(long):,} of {len(lengths):,} {kind} are longer than the window of {self._window:,} tokens, "
+                    f"so their answers do not see all of their prompts. The longest has {max(long):,}."
+                )
         return notes
 
 

@@ -133,9 +133,10 @@ def _score_text(
 
 def _windows(documents: Iterable[Encoded], opening: int, limit: float, width: int, stride: int) -> Iterator[Window]:
     """Documents do not see one another. A pair has the windows of its whole text, but scores only its answer."""
-    for pieces, prompt in documents:
-        unscored = len(prompt)
-        for tokens, scored in _slide([opening, *prompt], pieces, limit, width, stride):
+    for pieces, prompt, opened in documents:
+        before = [*prompt] if opened else [opening, *prompt]
+        unscored = len(before) - 1
+        for tokens, scored in _slide(before, pieces, limit, width, stride):
             scored, unscored = max(0, scored - unscored), max(0, unscored - scored)
             limit -= scored
             if scored:

@@ -79,7 +79,7 @@ def preflight(
     corpus = open_corpus(where, draft.data, remade=True)
     tokenizer = trunk.read_tokenizer() if trunk else tokenizer
     if tokenizer:  # The data's is its equal, but may lack the model's chat template.
-        corpus = replace(corpus, tokenizer=tokenizer)
+        corpus = corpus.with_tokenizer(tokenizer)
     if stored:
         resume.require_same_data(draft, corpus, workdir)
         if not prepared:

@@ -13,6 +13,7 @@ from gptjax.config.data import DataConfig
 from gptjax.data import packing
 from gptjax.data.corpus import Corpus, open_corpus
 from gptjax.data.damage import Damage, Origin
+from gptjax.data.examples import Examples
 from gptjax.data.manifest import members_of, read_manifest
 from gptjax.data.shards import UNSCORED, Tokens
 from gptjax.data.sources.file import File
@@ -25,7 +26,7 @@ from gptjax.system.files import as_path, is_remote
 
 _NAMED = 3  # Of files, of notes, and of ways to take fields.
 _SHOWN_SOURCES = 8
-_EXAMPLE_TOKENS, _EXAMPLE_CHARS = 8192, 200
+_EXAMPLE_TOKENS, _EXAMPLE_PIECES, _EXAMPLE_CHARS = 8192, 25, 200
 _HELD_OUT = {"hash": "documents chosen by their hash", "end": "the end of the text", "source": "files of its own"}
 
 
@@ -61,7 +62,10 @@ def explain(corpus: Corpus, data: DataConfig, window: int | None = None) -> Corp
         sources = corpus.sources
         if any(is_remote(shard.path) for tokens in sources for shard in tokens.shards):  # So that none is copied.
             sources = open_corpus(folder, dataclasses.replace(data, cache_gb=0), corpus.tokenizer).sources
-        examples = [_example(tokens, corpus.tokenizer) for tokens in sources]
+        examples = [
+            _example(tokens, corpus.tokenizer, "chat_template" in manifest)
+            for tokens, manifest in zip(sources, manifests, strict=True)
+        ]
     names, found = data.mixture or [data.source], corpus.account["sources"]
     if len(names) < len(sources):  # It is a mixture that was prepared before.
         names, found = [f"{data.source}, source {index}" for index in range(len(sources))], [{}] * len(sources)
@@ -84,15 +88,19 @@ def explain(corpus: Corpus, data: DataConfig, window: int | None = None) -> Corp
     return dataclasses.replace(corpus, account={"sources": accounts, "packing_notes": notes + warnings})
 
 
-def _example(tokens: Tokens, tokenizer: Tokenizer) -> list[dict[str, Any]]:
+def _example(tokens: Tokens, tokenizer: Tokenizer, chats: bool) -> list[dict[str, Any]]:
     """The first document for training, in pieces of `text` or of one special `token`."""
     with contextlib.suppress(Damage):  # Whoever needs the tokens will meet it, and knows what to do.
         stored = tokens.read(np.zeros(1, np.int64), min(len(tokens), _EXAMPLE_TOKENS))[0]
         ids, scored = (stored & ~UNSCORED).tolist(), (stored < UNSCORED).tolist()
-        ended = tokenizer.eos_id in ids[1:]
+        ended = tokenizer.eos_id in ids[1:] and not chats
         count = ids.index(tokenizer.eos_id, 1) + 1 if ended else len(ids)
-        pieces = list(itertools.islice(pieces_of(ids[:count], scored, tokenizer), 18))
-        return _shortened(pieces[:17], more=len(pieces) > 17 or not (ended or count == len(tokens)))
+        if chats and isinstance(tokens, Examples) and 0 < tokens.lengths[0] <= count:
+            ended, count = True, int(tokens.lengths[0])
+        pieces = list(itertools.islice(pieces_of(ids[:count], scored, tokenizer), _EXAMPLE_PIECES + 1))
+        return _shortened(
+            pieces[:_EXAMPLE_PIECES], more=len(pieces) > _EXAMPLE_PIECES or not (ended or count == len(tokens))
+        )
     return []
 
 

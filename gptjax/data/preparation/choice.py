@@ -81,7 +81,7 @@ def tokenizer_to_store(data: DataConfig, corpus: Corpus) -> Tokenizer:
     """For a new model: the one that was asked for. Data in a cache may hold its equal, with another chat template."""
     asked = None if data.tokenizer in TRAINERS or prepared_source(data) else existing_tokenizer(data)
     if asked and asked.fingerprint == corpus.tokenizer.fingerprint:
-        return asked
+        return corpus.with_tokenizer(asked).tokenizer
     tokenizer = copy.copy(corpus.tokenizer)  # Data that was prepared for a model holds that model's settings.
     tokenizer.conventions = tokenizer.conventions.without_model()
-    return tokenizer
+    return corpus.with_tokenizer(tokenizer).tokenizer

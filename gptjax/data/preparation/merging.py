@@ -49,9 +49,12 @@ class _Span(NamedTuple):
 
     @property
     def is_whole(self) -> bool:
-        """The rows of token files are not their documents, which are found by their end tokens when they are read."""
+        """The rows of token files are not their documents, which are found by their end tokens when they are read.
+
+        Nothing but its length tells where a chat ends, so that is always stored.
+        """
         packing = self.parts.data.packing
-        asked = packing == "whole" if packing else self.has_prompts
+        asked = packing == "whole" or (self.has_prompts and (self.parts.chats or not packing))
         return asked and not any(file.format == "tokens" for file in self.parts.files)
 
 

@@ -22,11 +22,12 @@ from gptjax.config.data import DataConfig
 from gptjax.data.checksums import write_sealed
 from gptjax.data.damage import Origin
 from gptjax.data.manifest import FORMAT_VERSION, sizes_of
-from gptjax.data.preparation.passages import Passage, group_files, passages
+from gptjax.data.preparation.passages import Passage, group_files, passages, rendered
 from gptjax.data.shards import UNSCORED, token_dtype
 from gptjax.data.sources.file import File
 from gptjax.data.sources.readers import Reader, Skip
 from gptjax.data.tokenizers.kinds import Tokenizer
+from gptjax.data.tokenizers.tuning import encode_scored
 from gptjax.system.console import Progress, quantity
 from gptjax.system.errors import Error, require
 from gptjax.system.files import write_atomic
@@ -74,10 +75,11 @@ class Parts:
         data: DataConfig,
         val_fraction: float,
         limit: int | None,
+        chats: bool = False,
     ) -> None:
         self.folder, self.files, self.tokenizer, self.data = folder, files, tokenizer, data
-        self.val_fraction, self.limit = val_fraction, limit
-        self.dtype = token_dtype(tokenizer, prompts=data.has_prompts)
+        self.val_fraction, self.limit, self.chats = val_fraction, limit, chats
+        self.dtype = token_dtype(tokenizer, prompts=data.has_prompts or chats)
         self.done: dict[str, dict[str, Any]] = {}
         self._groups, self._origin = group_files(files), Origin(str(folder.parent.parent))
         # Enough for the split by hash, and for the split that takes the end of the text.
@@ -148,9 +150,24 @@ class Parts:
             position += file.size
         yield block, dataclasses.replace(batch, position=position, ends_part=True, ends_group=True)
 
+    def _encode_chats(self, batch: _Batch) -> Iterator[np.ndarray]:
+        """Those that the template refuses become skips in the batch."""
+        chats = []
+        for index, item in enumerate(batch.items):
+            if isinstance(item, Passage) and item.chat:
+                if not self.chats:
+                    fix = "Make the chats a source of their own, in data.mixture"
+                    raise Error(f"{item.chat.place} is a chat, among many files of other text. {fix}.")
+                if isinstance(chat := rendered(item.chat, self.tokenizer, self.data), Skip):
+                    batch.items[index] = chat
+                else:
+                    chats.append(chat)
+        encoded = encode_scored(self.tokenizer, chats) if chats else []
+        return (ids.astype(np.uint32) | ~scored * UNSCORED for ids, scored in encoded)
+
     def _encode(self, batch: _Batch) -> tuple[np.ndarray, np.ndarray]:
-        tokenizer = self.tokenizer
-        found = [item for item in batch.items if isinstance(item, Passage)]
+        tokenizer, chats = self.tokenizer, self._encode_chats(batch)
+        found = [item for item in batch.items if isinstance(item, Passage) and not item.chat]
         prompts = iter(tokenizer.encode_batch([passage.prompt for passage in found if passage.prompt]))
         encoded = iter(tokenizer.encode_batch([p.text for p in found], [p.context for p in found]))
         eos = np.array([] if tokenizer.eos_id is None else [tokenizer.eos_id], self.dtype)
@@ -162,7 +179,10 @@ class Parts:
                 ids = [start] if item.opens and len(start) else []
                 if item.prompt:
                     ids = [unscored.astype(np.uint32) | UNSCORED for unscored in (*ids, next(prompts))]
-                ids += [next(encoded), eos] if item.closes else [next(encoded)]
+                if item.chat:  # Its template has written any start and end tokens.
+                    ids = [next(chats)]
+                else:
+                    ids += [next(encoded), eos] if item.closes else [next(encoded)]
                 size, held_out = item.measure(self.val_fraction)
                 arrays += ids
                 rows.append((VAL if held_out else TRAIN, sum(map(len, ids)), size, item.opens))

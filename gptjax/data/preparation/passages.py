@@ -9,12 +9,14 @@ from typing import NamedTuple
 import numpy as np
 
 from gptjax.config.data import DataConfig
+from gptjax.data.sources.chats import Chat
 from gptjax.data.sources.file import File
 from gptjax.data.sources.listing import find_files
-from gptjax.data.sources.readers import Document, Reader, Skip
+from gptjax.data.sources.readers import Document, Reader, Skip, broken
+from gptjax.data.tokenizers.chat import Rendered
 from gptjax.data.tokenizers.cutting import cut
-from gptjax.data.tokenizers.kinds import CONTEXT_CHARS
-from gptjax.system.errors import require
+from gptjax.data.tokenizers.kinds import CONTEXT_CHARS, Tokenizer
+from gptjax.system.errors import Error, require
 
 PASSAGE_CHARS = 1 << 20
 GROUP_BYTES = 32 << 20
@@ -27,6 +29,8 @@ class Passage(NamedTuple):
     closes: bool = True
     context: str = ""
     """The characters just before `text`."""
+    chat: Chat | None = None
+    """The conversation that `text` stands for, and that is tokenized in its place."""
 
     def measure(self, val_fraction: float) -> tuple[int, bool]:
         """Its UTF-8 bytes, and whether it is for validation. Equal texts fall on the same side."""
@@ -37,7 +41,7 @@ class Passage(NamedTuple):
 def passages(reader: Reader) -> Iterator[Passage | Skip | np.ndarray]:
     for item in reader:
         if not isinstance(item, Document):
-            yield item
+            yield Passage(item.text, chat=item) if isinstance(item, Chat) else item
             continue
         if type(item.pieces) is tuple and len(text := "".join(item.pieces)) <= PASSAGE_CHARS:  # A record, never blank.
             yield Passage(text, item.prompt, True, True, item.prompt[-CONTEXT_CHARS:])
@@ -52,6 +56,14 @@ def passages(reader: Reader) -> Iterator[Passage | Skip | np.ndarray]:
             yield Passage(text, prompt, opens, False, before[-CONTEXT_CHARS:])
             before, text, following, prompt, opens = text, following, next(texts, None), "", False
         yield Passage(text, prompt, opens, True, before[-CONTEXT_CHARS:])
+
+
+def rendered(chat: Chat, tokenizer: Tokenizer, data: DataConfig) -> Rendered | Skip:
+    """A conversation that the template does not take is a broken record."""
+    try:
+        return tokenizer.chat_template.render_scored(chat.messages, chat.scored)
+    except Error as error:
+        return broken(chat.place, (problem := str(error).rstrip("."))[0].lower() + problem[1:], data)
 
 
 def group_files(files: list[File]) -> list[list[File]]:
@@ -73,19 +85,22 @@ def read_documents(data: DataConfig) -> Iterator[Iterable[str]]:
     for file in files:
         require(file.skip or file.format != "tokens", f"{file.path} holds tokens. Name a source of text.")
         for document in documents(Reader(file, data)):
+            document = Document([document.text]) if isinstance(document, Chat) else document
             assert isinstance(document, Document)
             pieces = iter(document.pieces)
             yield itertools.chain([document.prompt + next(pieces)], pieces)
 
 
-def documents(reader: Reader, skipped: collections.Counter[str] | None = None) -> Iterator[Document | np.ndarray]:
+def documents(
+    reader: Reader, skipped: collections.Counter[str] | None = None
+) -> Iterator[Document | Chat | np.ndarray]:
     """What a file holds. Finish each document before asking for the next. `skipped` counts the rest, by reason."""
     items = passages(reader)
     for item in items:
         if isinstance(item, np.ndarray):
             yield item
         elif isinstance(item, Passage) and item.opens:
-            yield Document((item.text,) if item.closes else _long_document(item, items), item.prompt)
+            yield item.chat or Document((item.text,) if item.closes else _long_document(item, items), item.prompt)
         elif isinstance(item, Skip) and skipped is not None:
             skipped[item.reason] += 1
 

@@ -1,5 +1,6 @@
 """Prepares one source: finds it finished, or tokenizes its files, or takes it as it is if it is prepared."""
 
+import contextlib
 import itertools
 from typing import NamedTuple
 
@@ -22,6 +23,7 @@ from gptjax.data.sources.readers import Reader, Skip
 from gptjax.data.sources.splits import Splits, find_splits
 from gptjax.data.sources.token_files import require_made_by
 from gptjax.data.tokenizers.kinds import DESCRIPTION, Tokenizer
+from gptjax.data.tokenizers.tuning import SIMPLE_NOTE, for_chats, has_own_template
 from gptjax.system.console import note, quantity, warn
 from gptjax.system.errors import Error, require
 from gptjax.system.files import as_path, is_remote
@@ -83,17 +85,25 @@ def prepare_files(
     readers = probe(files or val_files, data.source, data)
     if files and val_files:
         readers += probe(val_files, data.val_source or f"the validation split of {data.source}", data)
+    chats = any(reader.holds_chats for reader in readers)
+    require(
+        not chats or all(file.skip or file.format != "tokens" for file in files + val_files),
+        f"{data.source} has both chats and token files. Make each a source of its own, in data.mixture.",
+    )
     if tokenizer:
-        require_suited(tokenizer, [files, val_files], data)
+        require_suited(for_chats(tokenizer) if chats else tokenizer, [files, val_files], data)
     read = account.of_files(splits) | account.of_readers(readers)
     tokenizer = begin(folder, key, tokenizer, [files], val_files, data)
+    if chats:
+        tokenizer = for_chats(tokenizer)
+        read["notes"] += [SIMPLE_NOTE] * (not has_own_template(tokenizer))
     # A later share may hold characters from beyond the limit, which the tokenizer lacks.
     shard = (0, 1) if tokenizer.kind == "char" and data.max_tokens else job.shard
 
     fraction = 0 if val_files else data.val_fraction
-    main = Parts(folder / "parts" / "train", files, tokenizer, data, fraction, data.max_tokens)
+    main = Parts(folder / "parts" / "train", files, tokenizer, data, fraction, data.max_tokens, chats)
     val_limit = data.max_val_tokens and data.max_val_tokens + 1
-    held_out = Parts(folder / "parts" / "val", val_files, tokenizer, data, 0, val_limit) if val_files else None
+    held_out = Parts(folder / "parts" / "val", val_files, tokenizer, data, 0, val_limit, chats) if val_files else None
     manifest = None
     try:
         for parts in filter(None, (held_out, main)):
@@ -113,6 +123,7 @@ def prepare_files(
         enough = manifest["train"]["tokens"] or not files
         require(enough, f"There is too little text to train on in {data.source}. Add more.")
         about = {"tokenizer": tokenizer.fingerprint, **manifest, "settings": unused.recorded(data), "read": read}
+        about |= {"chat_template": tokenizer.chat_template.fingerprint} if chats else {}
         write_sealed(folder / MANIFEST, about, FORMAT_VERSION)
     elif not (folder / MANIFEST).exists():
         note(f"Share {shard[0]}/{shard[1]} is done. The last share to finish completes {folder}.")
@@ -139,7 +150,16 @@ def key_of(data: DataConfig, sources: list[list[File]], tokenizer: Tokenizer | N
     later.pop("packing", None)
     settings = [first[key] for key in _FIRST_KEYS] + sorted(later.items()) + ["whole"] * may_keep_whole(data)
     vocabulary = tokenizer.fingerprint if tokenizer else [data.tokenizer, data.vocab_size, data.sample_chars]
+    # Text is the same under any template, and the simple one follows from the vocabulary.
+    if tokenizer and has_own_template(tokenizer) and any(_holds_chats(files, data) for files in sources):
+        more = (*more, tokenizer.chat_template.fingerprint)
     return digest(_RECIPE_VERSION, stamps, settings, vocabulary, *more)
+
+
+def _holds_chats(files: list[File], data: DataConfig) -> bool:
+    with contextlib.suppress(Error):  # Preparing meets it again, unless it has been done.
+        return any(reader.holds_chats for reader in probe(files, data.source, data))
+    return False
 
 
 def probe(files: list[File], source: str, data: DataConfig) -> list[Reader]:
@@ -186,6 +206,8 @@ def reuse(corpus: Corpus, data: DataConfig, out: epath.Path | None, job: Job, to
         f"{data.source} was prepared with another tokenizer than the model or the mixture uses. Name its raw "
         "text, or prepare it again with that tokenizer.",
     )
+    if tokenizer:
+        corpus.with_tokenizer(tokenizer)
     if out is not None and folders.needs_copy(corpus, out):
         return announce(folders.copy(corpus, out, data, job.verify))
     return announce(folders.verify(corpus, data, job.verify and str(out) == corpus.path))
@@ -205,7 +227,8 @@ def announce(corpus: Corpus) -> Corpus:
 
 
 def _report(corpus: Corpus, data: DataConfig) -> Corpus:
-    what = f"{corpus.documents:,} document{'s' * (corpus.documents != 1)}" if corpus.documents else "one stream"
+    kind = "conversation" if corpus.chat_template else "document"
+    what = f"{corpus.documents:,} {kind}{'s' * (corpus.documents != 1)}" if corpus.documents else "one stream"
     note(
         f"Prepared {what} ({corpus.bytes:,} bytes) in "
         f"{corpus.path}:\n  {corpus.train_tokens:,} training and {corpus.val_tokens:,} validation tokens, "

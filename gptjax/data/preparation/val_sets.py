@@ -59,6 +59,7 @@ def _prepare(data: DataConfig, source: str, corpus: Corpus, home: epath.Path | N
             found.tokenizer.fingerprint == tokenizer.fingerprint,
             f"{source} was prepared with another tokenizer than the run's. Name the text that it came from.",
         )
+        found.with_tokenizer(tokenizer)
         if not (out and folders.needs_copy(found, out)):
             return found
         return folders.replacing(out, lambda: folders.copy(found, out, own, False))

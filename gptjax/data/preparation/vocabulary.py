@@ -48,7 +48,7 @@ def require_suited(tokenizer: Tokenizer, sources: list[list[File]], data: DataCo
             continue
         sample = list(_candidates(texts, data, _CHECKED_CHARS))
         where = texts[0].path + " and the files with it" * (len(texts) > 1)
-        if joins and sum(passage.opens for passage in sample) > 1:
+        if joins and sum(passage.opens and not passage.chat for passage in sample) > 1:
             finding = f"names no end token, so nothing tells one document of {where} from the next."
             require(not tokenizer.named, f"The tokenizer {finding} {how_to_end(tokenizer)}")
             warn(f"the tokenizer {finding}")
@@ -103,12 +103,17 @@ def _everything(sources: list[list[File]], data: DataConfig) -> Iterator[Passage
                     break
 
 
+def _counted(passage: Passage) -> int:
+    """A tokenizer has an end token if it meets several documents, and each turn of a chat is one to it."""
+    return len(passage.chat.messages) if passage.chat else passage.opens
+
+
 def _train_char(sources: list[list[File]], validation: list[File], data: DataConfig) -> Tokenizer:
     characters: set[str] = set()
     documents = 0
     for passage in _everything(sources, data):
-        characters.update(passage.prompt, passage.text)
-        documents += passage.opens
+        characters.update(passage.prompt, passage.text, "System:User" * bool(passage.chat))
+        documents += _counted(passage)
     _require_text(characters, data)
     for passage in _read(validation, data):
         characters.update(passage.prompt, passage.text)
@@ -137,7 +142,7 @@ def _sample(sources: list[list[File]], data: DataConfig) -> tuple[list[str], int
             kept: list[tuple[float, str]] = []
             size = 0
             for passage in _candidates(files, data):
-                documents += passage.opens
+                documents += _counted(passage)
                 progress.update(documents, f"{documents:,} documents")
                 for snippet in (*cut([passage.prompt], _SNIPPET_CHARS), *cut([passage.text], _SNIPPET_CHARS)):
                     heapq.heappush(kept, (draw(), snippet))

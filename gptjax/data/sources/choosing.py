@@ -5,7 +5,8 @@ import shlex
 from typing import Any, NamedTuple
 
 from gptjax.config.data import DataConfig
-from gptjax.data.sources.fields import Path, Selection, is_list, is_string, survey
+from gptjax.data.sources.chats import CHAT_NAMES, ChatSelection, holds_turns, is_chat, is_turn
+from gptjax.data.sources.fields import Path, Selection, is_list, is_string, plain, survey
 from gptjax.system.errors import Error
 
 TEXT_NAMES = ("text", "content", "contents", "body", "document", "article", "story")
@@ -15,7 +16,6 @@ _PROMPT_NAMES = (
     *("system_prompt", "instruction", "context", "passage", "prompt", "problem", "question", "query", "input"),
     *("choices", "options"),
 )
-_CHAT_NAMES = ("messages", "conversations")
 _LABEL = re.compile(r"(.*[_ .-])?(id|uid|uuid|guid|url|path|file|filename|hash|key|date|timestamp)")
 _MOST_LISTED = 40
 
@@ -31,25 +31,25 @@ class Table(NamedTuple):
     """One more way to read the file."""
 
 
-def plain(name: str) -> str:
-    return name.strip().casefold()
-
-
 def flags(**settings: str) -> str:
     """As they can be pasted into a shell."""
     return " ".join(f"--config.data.{key}={shlex.quote(value)}" for key, value in settings.items())
 
 
-def is_chat(record: dict[str, Any]) -> bool:
-    return any(plain(name) in _CHAT_NAMES and is_list(value) for name, value in record.items())
-
-
-def choose(place: str, table: Table, data: DataConfig) -> tuple[Selection, list[str]]:
+def choose(place: str, table: Table, data: DataConfig) -> tuple[Selection | ChatSelection, list[str]]:
     """With notes for the user."""
     chooser = _Chooser(place, table, data)
+    if column := chooser.chat_column():
+        selection = ChatSelection(column, bool(data.text_field), table.names, chooser.values)
+        return selection, ["These are chats, of which only the assistant's turns and their end token are scored."]
     prompts = {name: chooser.named(name) for _, name in data.prompt_parts if name}
     text = chooser.named(data.text_field) if data.text_field else chooser.guess(list(prompts.values()))
     notes = []
+    if data.reading_rules > 1 and not data.text_field and table.records and all(map(is_turn, table.records)):
+        notes.append(
+            f"Each turn in {place} is a document of its own. If each line is a list of turns, to train on those as "
+            f"chats, add: {flags(text_field=CHAT_NAMES[0])}"
+        )
     if data.prompt_field and data.reading_rules > 1:
         parts = chooser.prompt_for(text, *prompts.values())
         if more := [repr(".".join(path)) for path in parts if path not in prompts.values()]:
@@ -67,6 +67,17 @@ class _Chooser:
         self.values = survey(table.records)
         shown = {path[0] for path in self.values}
         self.values |= {(name,): [] for name in table.names if name not in shown}
+
+    def chat_column(self) -> str | None:
+        """The one that is named, if it holds turns, or else one with a usual name, if none has a text's."""
+        data, names = self.data, self.table.names
+        has_text = not data.text_field and any(plain(name) in TEXT_NAMES for name in names)
+        if data.reading_rules == 1 or data.has_prompts or has_text:
+            return None
+        wanted = [
+            name for name in names if plain(name) in ([plain(data.text_field)] if data.text_field else CHAT_NAMES)
+        ]
+        return next((name for name in wanted if any(holds_turns(each.get(name)) for each in self.table.records)), None)
 
     def named(self, wanted: str) -> Path:
         """A column of that very name comes before a nested field, and an exact spelling before another."""
@@ -94,7 +105,8 @@ class _Chooser:
         else:
             if not first_rules and any(map(is_chat, table.records)):
                 raise self.refusal(
-                    f"{self.place} holds conversations, which cannot be trained on as chats yet.",
+                    f"{self.place} holds conversations, but not as chats are read.",
+                    "A chat's turns have 'role' and 'content', or 'from' and 'value', and it takes no prompt.",
                     f"To take each turn as a document of its own, add: {flags(text_field='.'.join(self._likeliest()))}",
                 )
             found = [name for name in names if name in table.textual]

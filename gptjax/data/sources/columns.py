@@ -9,7 +9,8 @@ from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 from gptjax.config.data import DataConfig
-from gptjax.data.sources.choosing import ANSWER_NAMES, TEXT_NAMES, flags, plain
+from gptjax.data.sources.choosing import ANSWER_NAMES, TEXT_NAMES, flags
+from gptjax.data.sources.fields import plain
 from gptjax.system.errors import Error
 
 NO_HEADER = f"If the file has no header, add: {flags(csv_header='false')}"

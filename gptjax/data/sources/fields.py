@@ -30,6 +30,10 @@ class Unfit(Exception):
     """Says what is wrong with a record."""
 
 
+def plain(name: str) -> str:
+    return name.strip().casefold()
+
+
 def is_string(value: Any) -> bool:
     return isinstance(value, str | bytes) and not isinstance(value, Numeral)
 

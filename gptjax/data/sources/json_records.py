@@ -8,9 +8,10 @@ from typing import Any
 
 from gptjax.config.data import DataConfig
 from gptjax.data.sources import records
-from gptjax.data.sources.choosing import is_chat
+from gptjax.data.sources.chats import CHAT_NAMES, holds_turns, is_chat, is_turn
+from gptjax.data.sources.choosing import TEXT_NAMES
 from gptjax.data.sources.decoding import READ_CHARS
-from gptjax.data.sources.fields import Numeral
+from gptjax.data.sources.fields import Numeral, plain
 from gptjax.data.sources.records import TOO_DEEP, TOO_LONG, Broken, Choose, Records, Values
 
 LONGEST_WHOLE_WRAPPER = 1 << 22
@@ -29,7 +30,7 @@ def json_records(stream: io.TextIOWrapper, start: str, named_json: bool, choose:
         values = _json_values(stream, opening)
     else:
         values = records.bounded(_json_lines(stream))
-    return records.object_records(_unwrapped(values, data), choose, data)
+    return records.object_records(_as_chats(_unwrapped(values, data), data), choose, data)
 
 
 def _opening(start: str, data: DataConfig) -> str:
@@ -107,6 +108,22 @@ def _unwrapped(values: Values, data: DataConfig) -> Values:
         if len(lists) == 1 and isinstance(lists[0][0], dict) and not _is_record(wrapper, lists[0][0], data):
             return ((first[0][0], record) for record in lists[0])
     return itertools.chain(first, values)
+
+
+def _as_chats(values: Values, data: DataConfig) -> Values:
+    """Makes a record of each bare list of turns, in a file that begins with one."""
+    first = list(itertools.islice(values, 1))
+    start: Any = first[0][1] if first else None
+    values, name = itertools.chain(first, values), CHAT_NAMES[0]
+    if data.reading_rules == 1 or data.has_prompts or data.text_field not in (None, name):
+        return values
+    # A list on a line of its own has been opened as an array. Its `content` is text, unless chats are asked for.
+    if is_turn(start) and (data.text_field or not any(plain(key) in TEXT_NAMES for key in start)):
+        lines = ((number, [turn for _, turn in line]) for number, line in itertools.groupby(values, lambda v: v[0]))
+        return ((number, turns[-1] if isinstance(turns[-1], Broken) else {name: turns}) for number, turns in lines)
+    if holds_turns(start):
+        return ((number, {name: value} if isinstance(value, list) else value) for number, value in values)
+    return values
 
 
 def _is_record(outer: dict[str, Any], inner: dict[str, Any], data: DataConfig) -> bool:

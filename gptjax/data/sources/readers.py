@@ -10,6 +10,7 @@ import numpy as np
 
 from gptjax.config.data import DataConfig, unescaped
 from gptjax.data.sources import choosing, decoding, plain_text, records, tables, token_files
+from gptjax.data.sources.chats import Chat, ChatSelection
 from gptjax.data.sources.fields import Fields, Selection, Unfit
 from gptjax.data.sources.file import File
 from gptjax.data.sources.json_records import json_records
@@ -29,7 +30,14 @@ class Skip(NamedTuple):
     place: str
 
 
-Item = Document | Skip | np.ndarray
+Item = Document | Chat | Skip | np.ndarray
+
+
+def broken(place: str, problem: str, data: DataConfig, skippable: bool = True) -> Skip:
+    """Stops at a record, unless such records are to be counted."""
+    advice = " To leave out such records, set data.skip_broken=true." if skippable else ""
+    require(data.skip_broken and skippable, f"{place}: {problem}.{advice}")
+    return Skip("broken", place)
 
 
 def is_parquet(file: File) -> bool:
@@ -40,7 +48,7 @@ def is_parquet(file: File) -> bool:
 
 
 class Reader:
-    """Iterates over a file's documents, what it skips, or, for a token file, arrays of ids."""
+    """Iterates over a file's documents or chats, what it skips, or, for a token file, arrays of ids."""
 
     def __init__(self, file: File, data: DataConfig) -> None:
         self.file, self.data = file, data
@@ -48,8 +56,14 @@ class Reader:
         """What is taken from its records. It is known once the first document is read, and None for plain text."""
         self.notes: list[str] = []
         """Sentences for the user, which are known by then too."""
+        self._selection: Selection | ChatSelection | None = None
         self._raw: BinaryIO | None = None
         self._unit, self._encoding = "line", data.encoding
+
+    @property
+    def holds_chats(self) -> bool:
+        """Known when the fields are."""
+        return isinstance(self._selection, ChatSelection)
 
     @property
     def position(self) -> int:
@@ -113,7 +127,7 @@ class Reader:
             return self._documents(records.line_records(text))
         return self._texts(text)
 
-    def _choose(self, table: choosing.Table) -> Selection:
+    def _choose(self, table: choosing.Table) -> Selection | ChatSelection:
         self._selection, self.notes = choosing.choose(self.file.path, table, self.data)
         self.fields = self._selection.fields
         return self._selection
@@ -122,9 +136,7 @@ class Reader:
         return f"{self.file.path}, {self._unit} {number}"
 
     def _broken(self, number: int, problem: str, skippable: bool = True) -> Skip:
-        advice = " To leave out such records, set data.skip_broken=true." if skippable else ""
-        require(self.data.skip_broken and skippable, f"{self._place(number)}: {problem}.{advice}")
-        return Skip("broken", self._place(number))
+        return broken(self._place(number), problem, self.data, skippable)
 
     def _not_unicode(self, number: int) -> Skip:
         name = self._encoding.removesuffix("-sig")
@@ -132,18 +144,18 @@ class Reader:
 
     def _texts(self, stream: io.TextIOWrapper) -> Iterator[Item]:
         separator = self.data.separator and unescaped(self.data.separator)
-        broken: dict[int, Skip] = {}
+        faulty: dict[int, Skip] = {}
         if self.data.skip_broken:  # What has been streamed can't be taken back, so look first.
             with self.file.open() as raw:
                 pieces = decoding.pieces(decoding.decoded(decoding.decompressed(raw), self._encoding))
                 for index, line, piece in plain_text.parted(pieces, separator):
-                    if index not in broken and (skip := self._check(line, piece)):
-                        broken[index] = skip
+                    if index not in faulty and (skip := self._check(line, piece)):
+                        faulty[index] = skip
         first = next(pieces := self._guarded(decoding.pieces(stream)))
         self.notes = plain_text.notes(self.file, first[1], self.data)
         parts = plain_text.parted(itertools.chain([first], pieces), separator)
         for index, document in itertools.groupby(parts, lambda part: part[0]):
-            yield broken.get(index) or Document(self._checked(document))
+            yield faulty.get(index) or Document(self._checked(document))
 
     def _checked(self, parts: Iterator[plain_text.Part]) -> Iterator[str]:
         for _, line, piece in parts:
@@ -159,7 +171,10 @@ class Reader:
 
     def _documents(self, found: records.Records) -> Iterator[Item]:
         for number, record in found:
-            if isinstance(record, dict):
+            if isinstance(self._selection, ChatSelection) and isinstance(record, dict | str):
+                yield self._chat(number, self._selection, record if isinstance(record, dict) else {})
+            elif isinstance(record, dict):
+                assert isinstance(self._selection, Selection)
                 try:
                     examples = self._selection.examples(record, self._encoding)
                 except Unfit as unfit:
@@ -171,6 +186,16 @@ class Reader:
                 yield self._document(number, record, "")
             else:
                 yield self._broken(number, *record) if record else Skip("not data", self._place(number))
+
+    def _chat(self, number: int, selection: ChatSelection, record: dict[str, Any]) -> Item:
+        try:
+            chat = selection.chat(record, self._encoding)._replace(place=self._place(number))
+        except Unfit as unfit:
+            return self._broken(number, str(unfit))
+        if any(each["role"] == "assistant" and not each["content"].strip() for each in chat.messages):
+            return Skip("empty", chat.place)
+        item = self._document(number, chat.text, "")
+        return item if isinstance(item, Skip) else chat
 
     def _document(self, number: int, text: str, prompt: str) -> Item:
         if len(text) > records.MAX_RECORD_CHARS or len(prompt) > records.MAX_RECORD_CHARS:

@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 from gptjax.config.data import DataConfig
+from gptjax.data.sources.chats import ChatSelection
 from gptjax.data.sources.choosing import Table
 from gptjax.data.sources.columns import NO_HEADER, csv_reader, find_header
 from gptjax.data.sources.decoding import READ_CHARS
@@ -31,7 +32,7 @@ class Broken(NamedTuple):
 Records = Iterator[tuple[int, dict[str, Any] | str | Broken | None]]
 """Each after its line or row number. None stands for a title or a repeated header."""
 
-Choose = Callable[[Table], Selection]
+Choose = Callable[[Table], Selection | ChatSelection]
 """Hears of a file's fields before its first record, and says which of them are wanted."""
 
 Values = Iterator[tuple[int, Any]]

@@ -6,32 +6,40 @@ what it writes are its own, however it trims, splits or joins the messages.
 """
 
 import contextlib
-import dataclasses
 import functools
+import hashlib
 import itertools
+import os
 import re
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
 
 from gptjax.system.errors import Error, require
 
 Message = Mapping[str, Any]
 _STAND_INS = range(0x100000, 0x10FFFE)  # For private use.
-_REPLY = "Zq0reply0qZ"
+_QUESTION, _REPLY = "Zq0question0qZ", "Zq0reply0qZ"
+_EXCHANGE = [{"role": "user", "content": _QUESTION}, {"role": "assistant", "content": _REPLY}]
 _PROBE = [{"role": role, "content": "x"} for role in ("system", "user", "assistant", "user")]
 
 
-@dataclasses.dataclass(frozen=True)
-class Rendered:
+class Rendered(NamedTuple):
     """A conversation as text. `markers` are the template's own: where each begins and ends, and its id."""
 
     text: str
-    markers: list[tuple[int, int, int]]
+    markers: tuple[tuple[int, int, int], ...]
+    scored: tuple[tuple[int, int], ...] = ()
+    """Where each turn that is learned begins and ends."""
 
     def between(self) -> list[str]:
         """The texts before, between and after the markers."""
         edges = [0, *(edge for start, end, _ in self.markers for edge in (start, end)), len(self.text)]
         return [self.text[start:end] for start, end in zip(edges[::2], edges[1::2], strict=True)]
+
+    def marker_after(self, place: int) -> tuple[int, int, int] | None:
+        """The next one, if only whitespace lies before it."""
+        marker = next((marker for marker in self.markers if marker[0] >= place), None)
+        return marker if marker and not self.text[place : marker[0]].strip() else None
 
 
 class ChatTemplate:
@@ -55,10 +63,24 @@ class ChatTemplate:
     @functools.cached_property
     def turn_end_id(self) -> int | None:
         """The marker that follows an assistant's text."""
-        chat = self.render([_PROBE[1], {"role": "assistant", "content": _REPLY}])
-        end = chat.text.rfind(_REPLY) + len(_REPLY)
-        after = (n for start, _, n in chat.markers if start >= end and not chat.text[end:start].strip())
-        return next(after, None) if _REPLY in chat.text else None
+        chat = self.render(_EXCHANGE)
+        marker = chat.marker_after(chat.text.rfind(_REPLY) + len(_REPLY))
+        return marker[2] if marker and _REPLY in chat.text else None
+
+    @functools.cached_property
+    def fingerprint(self) -> str:
+        used = sorted((name, value) for name, value in self.variables.items() if name in self.source)
+        return hashlib.sha256(repr([self.source, used]).encode()).hexdigest()[:32]
+
+    @functools.cached_property
+    def _header(self) -> str:
+        """What the template writes before a reply. What follows it there is the model's to write."""
+        given = ((_EXCHANGE, False), (_EXCHANGE[:1], True), (_EXCHANGE[:1], False))
+        answered, prompted, asked = (self.text(*each).rpartition(_QUESTION)[2] for each in given)
+        if prompted == asked:  # As with [INST], the end of a question is all the prompt there is.
+            return answered.partition(_REPLY)[0].rstrip(" ")
+        shared = os.path.commonprefix([answered, prompted])  # noqa: RUF071  They are no paths.
+        return shared.removeprefix(asked) or shared
 
     def text(self, messages: Sequence[Message], add_generation_prompt: bool = False) -> str:
         """Just what the template writes."""
@@ -75,8 +97,7 @@ class ChatTemplate:
         except UnicodeEncodeError as error:
             raise Error(f"A message holds {whole[error.start]!r}, which is not Unicode. Remove it.") from None
         openers = [opener for opener in self._openers if opener in whole]
-        free = (code for code in _STAND_INS if chr(code) not in whole and chr(code) not in self.source)
-        hide = dict(zip(map(ord, openers), free, strict=False))
+        hide = dict(zip(map(ord, openers), self._unused(whole), strict=False))
         show = {code: opener for opener, code in hide.items()}
 
         def hidden(pattern: re.Pattern[str]) -> list[Message]:
@@ -96,8 +117,48 @@ class ChatTemplate:
             # Parts of a marker may meet. But a template that looks for such characters has to see them.
             safer = self.text(wary, add_generation_prompt)
             text = safer if safer.translate(show) == text.translate(show) else text
-        markers = [(*match.span(), self.markers[match[0]]) for match in self._marker.finditer(text)]
+        markers = tuple([(*match.span(), self.markers[match[0]]) for match in self._marker.finditer(text)])
         return Rendered(text.translate(show) if show else text, markers)
+
+    def render_scored(self, messages: Sequence[Message], scored: Sequence[bool]) -> Rendered:
+        """With where each of the `scored` messages lies, from after its header to after its end token.
+
+        A template may move, trim and rewrite messages. So it runs once more, with a sign at the end of each.
+        """
+        chat = self.render(messages)
+        reply, other = map(chr, itertools.islice(self._unused(chat.text), 2))
+        signed, replies, count = [], [], 0
+        for message, is_reply in zip(messages, scored, strict=True):
+            body = (content := message["content"]).rstrip()
+            sign = "" if not body else reply if is_reply else other
+            signed.append({**message, "content": body + sign + content[len(body) :]})
+            replies += [body.lstrip()] * is_reply
+            count += bool(sign)
+        pieces = re.split(f"([{reply}{other}])", self.render(signed).text)
+        require(
+            "".join(pieces[::2]) == chat.text and len(pieces) > 2 * count and pieces.count(reply) == len(replies),
+            "The chat template leaves out or rewrites a turn of this conversation, so it is not plain what to score.",
+        )
+        spans: list[tuple[int, int]] = []
+        end = 0
+        for piece, sign in zip(pieces[:-1:2], pieces[1::2], strict=True):
+            start, end = end, end + len(piece)
+            if sign == reply:
+                marker = chat.marker_after(end)
+                spans.append((start + self._reply_start(piece, replies[len(spans)]), marker[1] if marker else end))
+        return chat._replace(scored=tuple(spans))
+
+    def _reply_start(self, piece: str, reply: str) -> int:
+        """In the text between the end of one message and the end of a reply."""
+        if piece.endswith(reply):
+            own = len(piece) - len(reply)
+            at = piece.rfind(self._header, 0, own)
+            return own if at < 0 else at + len(self._header)
+        require(self._header in piece, "The chat template rewrites a reply, so it is not plain where that begins.")
+        return piece.index(self._header) + len(self._header)
+
+    def _unused(self, text: str) -> Iterator[int]:
+        return (code for code in _STAND_INS if chr(code) not in text and chr(code) not in self.source)
 
 
 def checked(messages: Iterable[Message]) -> list[Message]:

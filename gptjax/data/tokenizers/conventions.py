@@ -109,6 +109,18 @@ class Conventions:
         new = {file: json_bytes(self.parsed(file) | changes[file]).decode() for file in changes if file in self.files}
         return dataclasses.replace(self, files=self.files | new, model=model)
 
+    def with_template(self, template: str) -> Self:
+        files = self.files | {TEMPLATE: template}
+        if self.settings.get("split_special_tokens"):  # transformers would take the template's own for text.
+            files[SETTINGS] = json_bytes(self.parsed(SETTINGS) | {"split_special_tokens": False}).decode()
+        return dataclasses.replace(self, files=files)
+
+    def stopping_at(self, ids: list[int]) -> Self:
+        """With a generation config that has these end tokens."""
+        generation = {key: value for key, value in self.generation.items() if key != "task_specific_params"}
+        files = self.files | {GENERATION: json_bytes(generation | {"eos_token_id": ids}).decode()}
+        return dataclasses.replace(self, files=files)
+
 
 def text_of(path: epath.Path) -> str:
     content = path.read_bytes()

@@ -177,8 +177,13 @@ def test_a_bad_setting_is_refused_by_name(bad):
 @pytest.mark.parametrize(
     ("name", "content", "message", "first_rules"),
     [
-        ("a.jsonl", lines([{"id": "c0", "conversations": CHAT}]) * 2, "holds conversations", ["c0", "c0"]),
-        ("a.jsonl", lines([{"messages": [{"role": "user", "content": "Hi"}]}]), "holds conversations", ["Hi"]),
+        (
+            "a.jsonl",
+            lines([{"id": "c0", "conversations": ["Open?", "Until 4."]}]) * 2,
+            "holds conversations",
+            ["c0", "c0"],
+        ),
+        ("a.jsonl", lines([{"messages": [{"role": "user", "content": "Hi"}]}]), "no assistant turn", ["Hi"]),
         ("a.json", json.dumps({"data": SQUAD}), "not plain", ["Gulls", "Dunes"]),
         ("a.jsonl", lines([{"doc_id": "d1", "input_ids": [5, 6]}]), "input_ids  5, 6", ["d1"]),
         ("a.csv", "sum,target\n2 plus two,4\n", "not plain", ["2 plus two"]),
