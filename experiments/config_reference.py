@@ -6,11 +6,15 @@ import inspect
 import itertools
 
 from gptjax.config import Config, limits
+from gptjax.config.schema import CHOOSABLE
 
 INTRODUCTION = f"""# Settings
 
 Set any of these in a config file, or with `--config.KEY=VALUE`. On the command line, `none` unsets a key, and a list is
 JSON. `python experiments/config_reference.py > docs/config.md` writes this page from the source.
+
+{", ".join(f"`{key}`" for key in CHOOSABLE)}
+may be `auto`, to be [chosen from the model and the data](tuning.md#what-finetune-chooses).
 
 ## Limits
 

@@ -33,7 +33,8 @@ def prepare(config: Any, out: PathLike | None = None, shard: tuple[int, int] | N
     settings, tokenizer = _with_source_model(build(Config, config))
     settings = resolve(settings)
     corpus = data.prepare(settings.data, out=out, shard=shard, tokenizer=tokenizer, verify=True)
-    corpus = data.explain(corpus, settings.data, settings.sequence_length)
+    any_window = "train.sequence_length" in settings.automatic
+    corpus = data.explain(corpus, settings.data, None if any_window else settings.sequence_length)
     if not (corpus.complete and settings.data.val_sets):
         return corpus
     home = out if out and str(as_path(out)) == corpus.path else None  # They then serve where their text is gone.
@@ -52,10 +53,15 @@ def plan(
 
     `compile` asks the real compiler, `mfu` is the share of peak FLOP/s to assume, and `price` is an hour's.
     """
-    from gptjax.research.plan.costs import make_plan
-    from gptjax.run.unused import announce_unused
+    import jax
 
-    asked = _with_source_model(build(Config, config))[0]
+    from gptjax.research.plan.costs import make_plan
+    from gptjax.run.choosing import with_numbers
+    from gptjax.run.unused import announce_unused
+    from gptjax.system.hardware import parse_hardware
+
+    devices = parse_hardware(hardware)[1] if hardware else jax.device_count()
+    asked = with_numbers(*_with_source_model(build(Config, config)), devices)
     result = make_plan(resolve(asked), hardware, compile, mfu, price)
     announce_unused(asked, result.vocab_size)
     return result

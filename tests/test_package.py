@@ -18,7 +18,7 @@ ORDERS = {
     "gptjax": "system config data ops model training storage run inference research api cli main",
     "gptjax.data": "sources tokenizers mapping checksums damage shards shard_cache examples manifest corpus "
     "shuffling packing loader preparation",
-    "gptjax.storage": "stored folders run export hf gguf models",
+    "gptjax.storage": "stored folders run fingerprints lora export hf gguf models",
     "gptjax.research": "figures results inspection likeness outputs plan sweep report scaling check",
 }
 # These only keep released import paths working.

@@ -1,4 +1,4 @@
-"""Write a model's weights and tokenizer for gptjax, transformers or llama.cpp."""
+"""Write a model's weights and tokenizer for gptjax, transformers, peft or llama.cpp."""
 
 import argparse
 import shlex
@@ -12,6 +12,7 @@ FORMATS = {
     "gptjax": "the default",
     "hf": "for transformers",
     "gguf": "for llama.cpp",
+    "peft": "a LoRA run's adapter alone",
 }
 
 
@@ -34,6 +35,8 @@ def run(args: argparse.Namespace) -> None:
     print(console.printable(f"Wrote {console.size(export.bytes)} to {export.path}"))
     if args.format == "hf":
         console.note("Load it with AutoModelForCausalLM and AutoTokenizer, from transformers 5.27 or later.")
+    if args.format == "peft":
+        console.note("Load it with peft's PeftModel.from_pretrained, onto the base model.")
     if args.format == "gguf":
         path = as_path(export.path)
         first, file = ("Download it, and run", path.name) if is_remote(path) else ("Run", export.path)

@@ -42,7 +42,7 @@ LATER_KEYS = {
     ),
     "train": (
         *("trainable", "branch_from", "keep_every", "diagnostics_every", "skip_spikes"),
-        *("eval_tasks", "eval_tasks_limit", "sample_every"),
+        *("eval_tasks", "eval_tasks_limit", "sample_every", "lora_rank", "lora_alpha", "epochs"),
     ),
 }
 

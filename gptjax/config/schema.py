@@ -22,6 +22,11 @@ from gptjax.system.errors import Error, did_you_mean, require
 Section = TypeVar("Section")
 # No setting, but a record of which settings came from flags. A ConfigDict keeps it as an attribute, out of sight.
 OVERRIDDEN = "overridden"
+AUTO = "auto"  # As the value of one of these, it leaves the number to `run/choosing.py`.
+CHOOSABLE = (
+    *("train.steps", "train.batch_size", "train.sequence_length", "train.eval_every"),
+    *("optimizer.learning_rate", "optimizer.warmup_steps"),
+)
 
 
 @dataclass(frozen=True)
@@ -34,6 +39,7 @@ class Config:
     train: TrainConfig = field(default_factory=TrainConfig)
     mesh: MeshConfig = field(default_factory=MeshConfig)
     overridden: tuple[str, ...] = field(default=(), kw_only=True, compare=False, repr=False)  # Until it is resolved.
+    automatic: tuple[str, ...] = field(default=(), kw_only=True, repr=False)  # Those keys hold their defaults for now.
 
     def __post_init__(self) -> None:
         limits.require_within("", self)
@@ -70,11 +76,14 @@ def resolve(config: Config) -> Config:
     if data.fit_to_run and data.max_tokens is None:
         # One sequence more, for the last target and for the shift of the windows.
         data = replace(data, max_tokens=train.steps * config.tokens_per_step + config.sequence_length + 1)
-    model = replace(model, num_kv_heads=model.kv_heads, head_dim=model.head_width, d_ff=model.mlp_width)
     train = replace(train, sequence_length=config.sequence_length)
-    used: dict[str, Any] = {"model": model, "optimizer": optimizer, "train": train}
+    used: dict[str, Any] = {"model": with_sizes(model), "optimizer": optimizer, "train": train}
     used = {name: _without_unused_keys(name, section) for name, section in used.items()}
     return replace(config, data=data, overridden=(), **used)
+
+
+def with_sizes(model: ModelConfig) -> ModelConfig:
+    return replace(model, num_kv_heads=model.kv_heads, head_dim=model.head_width, d_ff=model.mlp_width)
 
 
 def fitted_warmup(optimizer: OptimizerConfig, steps: int) -> OptimizerConfig:
@@ -108,6 +117,11 @@ def build(section: type[Section], values: Any, prefix: str = "") -> Section:
     for key, value in values.items():
         if dataclasses.is_dataclass(kinds.get(key)):
             checked[key] = build(kinds[key], value, f"{prefix}{key}.")
+            given = value.items() if hasattr(value, "items") else ()
+            if left := [f"{key}.{name}" for name, each in given if _is_auto(f"{key}.{name}", each)]:
+                checked["automatic"] = (*checked.get("automatic", ()), *left)
+        elif _is_auto(f"{prefix}{key}", value):
+            continue
         elif key in kinds:
             checked[key] = convert(f"{prefix}{key}", value, kinds[key])
         else:
@@ -120,10 +134,16 @@ def build(section: type[Section], values: Any, prefix: str = "") -> Section:
     return section(**ours, **({"extra": tuple(extra)} if extra else {}))
 
 
+def _is_auto(key: str, value: Any) -> bool:
+    return key in CHOOSABLE and isinstance(value, str) and value == AUTO
+
+
 def as_dict(section: Any) -> dict[str, Any]:
     """The nested plain settings that `build` takes."""
     values = {key: as_dict(value) if dataclasses.is_dataclass(value) else value for key, value in vars(section).items()}
     extra = values.pop("extra", ())
+    for home, _, name in (key.partition(".") for key in values.pop("automatic", ())):
+        values[home][name] = AUTO
     return {key: value for key, value in values.items() if key != OVERRIDDEN or value} | dict(extra)
 
 
@@ -137,7 +157,7 @@ def flatten(config: Config | dict[str, Any]) -> dict[str, Any]:
 
 
 def key_types() -> dict[str, Any]:
-    top = typing.get_type_hints(Config).items()
+    top = _key_types(Config, "").items()
     return flatten({name: _key_types(kind, name) if dataclasses.is_dataclass(kind) else kind for name, kind in top})
 
 
@@ -146,7 +166,8 @@ def _key_types(section: Any, name: str) -> dict[str, Any]:
     for key in own:
         taken = (key in kinds or hasattr(section, key)) and key not in extensions.LATER_KEYS.get(name, ())
         require(not taken, f"An extension adds the key {name}.{key}, which gptjax has already. Rename it there.")
-    kinds.pop("extra", None)
+    for hidden in ("extra", "automatic"):
+        kinds.pop(hidden, None)
     return kinds | {key: type(default) for key, default in own.items() if key not in kinds}
 
 

@@ -121,6 +121,12 @@ class TrainConfig(Extensible):
     """Steps between samples of `sample_prompts` in the metrics; 0 for none."""
     eval_tasks_limit: int | None = None
     """Only so many examples of each of `eval_tasks`. Unset: all."""
+    lora_rank: int | None = None
+    """LoRA: each matrix of `init_from` that `trainable` names trains two factors of this rank. Unset or 0: off."""
+    lora_alpha: float = 16.0
+    """The product of LoRA's factors is multiplied by `lora_alpha / lora_rank`."""
+    epochs: float | None = None
+    """So many passes over the training data. It takes the place of `steps`."""
 
     def __post_init__(self) -> None:
         require_within("train.", self)

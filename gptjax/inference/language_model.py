@@ -50,7 +50,7 @@ class LanguageModel:
         self.dtype, self._weight_dtype = dtype, "float32" if stored.quantization else dtype
         self.model = build_model(stored.config, Execution(dtype, platform=jax.default_backend()))
         self.params = stored.read_layers(self._weight_dtype)
-        self._start_id, self.measure = stored.start_id, stored.measure
+        self._start_id, self.measure, self._lora = stored.start_id, stored.measure, stored.lora
 
     def __repr__(self) -> str:
         computing = "" if self.dtype == self._weight_dtype else f", computing in {self.dtype}"
@@ -189,6 +189,7 @@ class LanguageModel:
     def with_params(self, params: Params) -> "LanguageModel":
         """A new model with a copy of these weights. This one stays as it is."""
         new = copy.copy(self)
+        new._lora = None
         for name in ("causal_model", "_decoding_model"):  # They were checked with the old weights.
             vars(new).pop(name, None)
         params = function.checked_params(params, self.params)
@@ -263,7 +264,8 @@ class LanguageModel:
     def _stored(self, otherwise: str) -> StoredModel:
         require(self._weight_dtype == "float32", f"These weights were rounded to {self.dtype} on loading. {otherwise}")
         read = functools.partial(read_from, self.params)
-        return StoredModel(self.config, self.tokenizer, read, self.quantization, self._start_id, measure=self.measure)
+        origin: Any = {"measure": self.measure, "lora": self._lora}
+        return StoredModel(self.config, self.tokenizer, read, self.quantization, self._start_id, **origin)
 
     def _encode_prompt(self, text: str) -> list[int]:
         tokens, context = self.start_tokens + self.tokenizer.encode(text), self.config.context_length

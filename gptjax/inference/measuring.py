@@ -17,6 +17,7 @@ from gptjax.data import Corpus
 from gptjax.inference.language_model import LanguageModel, require_harness
 from gptjax.inference.options import MOST_NEW_TOKENS
 from gptjax.inference.samples import sample, usable_prompts
+from gptjax.ops.low_rank import LowRank, is_low_rank
 from gptjax.run.start import MoreTasks
 from gptjax.run.task import Step, Task, falls_on
 from gptjax.run.trainer import Trainer
@@ -26,6 +27,7 @@ from gptjax.storage.run.workdir import Workdir
 from gptjax.storage.stored import StoredModel, read_from
 from gptjax.system import console, hosts
 from gptjax.system.errors import Error, require
+from gptjax.training.trainable import adapted
 
 OnEval = Callable[[LanguageModel, int], object]
 _OF_THE_LOG = ("step", "tokens_per_second", "mfu", USUAL)
@@ -95,7 +97,7 @@ class Measuring(Task):
         )
         if not self.due(step.number):
             return
-        weights = jax.tree.map(self._copied, step.state.params)
+        weights = jax.tree.map(self._copied, adapted(self._config, step.state.params), is_leaf=is_low_rank)
         lm = hosts.on_each(lambda: self._model(functools.partial(read_from, weights)))
         validates, found = validates_at(step.number, self._train), {}
         if self._has_tasks and validates:
@@ -115,8 +117,9 @@ class Measuring(Task):
         while self._shown:
             console.note(self._shown.pop(0))
 
-    def _copied(self, weight: jax.Array) -> np.ndarray:
+    def _copied(self, weight: jax.Array | LowRank) -> np.ndarray:
         """The next step consumes the weight, and on a CPU a plain conversion would share its memory."""
+        weight = weight.merged() if isinstance(weight, LowRank) else weight
         return np.array(weight if weight.is_fully_addressable else self._on_every_host(weight))
 
     def _model(self, read: Callable[[str, int | None], Any]) -> LanguageModel:

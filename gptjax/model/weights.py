@@ -16,6 +16,7 @@ from flax.traverse_util import flatten_dict, unflatten_dict
 from gptjax.config import ModelConfig
 from gptjax.model.execution import Execution
 from gptjax.ops import int8
+from gptjax.ops.low_rank import LowRank
 from gptjax.ops.sharding import Axes
 from gptjax.system.errors import require, require_choice
 
@@ -56,7 +57,7 @@ class Weighted(nn.Module):
         w = self.stored_weight(name, shape, role, axes, std)
         if isinstance(w, int8.Int8):
             return jnp.asarray(int8.matrices(w, tuple(shape)) if role == "matrix" else int8.rows(w))
-        return w
+        return w.merged() if isinstance(w, LowRank) else w
 
     def stored_weight(
         self, name: str, shape: tuple[int, ...], role: Role, axes: Axes | None = None, std: float | None = None
@@ -76,7 +77,8 @@ class Weighted(nn.Module):
     ) -> jax.Array:
         """A projection of the last axis, in `x`'s type. The backward pass recomputes the `activation` after it."""
         scope, forms = self._claim(name).push(name), self.execution.forms
-        y = forms.project(x, self._declare(scope, "kernel", (x.shape[-1], width), "matrix", axes, std))
+        w = self._declare(scope, "kernel", (x.shape[-1], width), "matrix", axes, std)
+        y = w.project(forms.project, x) if isinstance(w, LowRank) else forms.project(x, w)
         b = self._declare(scope, "bias", (width,), "bias", axes[1:]) if bias else None
         if activation is None:
             return forms.add_bias(y, b)

@@ -12,7 +12,7 @@ from gptjax.model import Execution, Model, Params, build_model, count_parameters
 from gptjax.model.weights import by_name, head_spec, specs_of
 from gptjax.system.errors import require
 from gptjax.training.objective import OWN, examples, loss_layer
-from gptjax.training.trainable import trained
+from gptjax.training.trainable import trained, with_factor_specs
 
 if TYPE_CHECKING:
     from gptjax.storage.stored import StoredModel
@@ -29,7 +29,7 @@ class Blueprint:
         self.frozen: dict[str, StoredModel] = {}  # The models that the objective runs, by the names that it gives.
         self.parameters = count_parameters(self.model.specs())
         own = specs_of(jax.eval_shape(lambda: self.declare_objective(jax.random.key(0))))
-        self.specs = self.model.specs() | ({OWN: own} if own else {})
+        self.specs = with_factor_specs(config, self.model.specs() | ({OWN: own} if own else {}))
         self.trained = trained(config, self.specs)
         self.frozen_models = [build_model(stored.config) for stored in self.frozen.values()]
         self.frozen_specs = [model.specs() for model in self.frozen_models]

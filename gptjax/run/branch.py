@@ -14,9 +14,10 @@ from gptjax.data import Corpus
 from gptjax.run.metrics import unpacked
 from gptjax.run.resume import as_stored
 from gptjax.run.schedule import Schedule, first_difference
-from gptjax.run.source import fingerprint, open_source
+from gptjax.run.source import open_source
 from gptjax.run.trainer import Trainer
 from gptjax.run.trunk import SCHEDULE, changes, find_trunk, following, spelled, trunk_name, trunk_now
+from gptjax.storage.fingerprints import fingerprint
 from gptjax.storage.run.workdir import Workdir, is_workdir
 from gptjax.system import console, hosts
 from gptjax.system.bucket import reaching
@@ -91,7 +92,7 @@ class Fork:
 
     def _like(self, trainer: Trainer) -> State:
         """Only a trunk with `train.skip_spikes` has stored its recent losses."""
-        like = trainer.abstract_state.stored
+        like = trainer.abstract_state.stored(trainer.config)
         return like if extensions.setting(self.trunk.read_config().train, "skip_spikes") else like._replace(recent=None)
 
     def record(self, config: Config, corpus: Corpus) -> dict[str, Any]:
@@ -110,9 +111,9 @@ class Fork:
         unknown = {"name": config.train.init_from, "fingerprint": None}
         return {"branch": branch} | ({"init_from": theirs.get("init_from", unknown)} if config.train.init_from else {})
 
-    def copy_to(self, workdir: Workdir, state: State) -> None:
+    def copy_to(self, workdir: Workdir, stored: State) -> None:
         """As the branch's first checkpoint, so that it needs its trunk no more."""
-        workdir.checkpoints.save(self.step, state.stored, self.notes(), keep=1, keep_best=False)
+        workdir.checkpoints.save(self.step, stored, self.notes(), keep=1, keep_best=False)
         workdir.checkpoints.wait()
 
     def announce(self, config: Config, corpus: Corpus) -> None:

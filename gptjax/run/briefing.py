@@ -9,6 +9,7 @@ from gptjax.run.unused import announce_unused
 from gptjax.run.warnings import MANY_EPOCHS
 from gptjax.storage.run.workdir import Workdir
 from gptjax.system.console import note, quantity, warn
+from gptjax.training.objective import OWN
 
 FEW_VALIDATION_TOKENS = 4096  # A few documents at most, whose loss may be far from the rest's.
 
@@ -47,9 +48,13 @@ def brief(ready: Ready, workdir: Workdir, step: int) -> None:
         if earlier.get(name, now) != now:
             warn(f"the text of {name} in data.val_sets has changed, so val_loss/{name} does not compare with before.")
     announce_unused(asked, model.vocabulary)
-    if (trained := count_parameters(trainer.blueprint.trained)) < count_parameters(trainer.specs):
+    trained = count_parameters(trainer.blueprint.trained)
+    if ready.base:
+        base = ready.base.hub_name or ready.base.model
+        note(f"LoRA of rank {train.lora_rank} trains {trained:,} parameters. Only those are saved: keep {base}.")
+    elif trained < count_parameters(trainer.specs):
         note(f"train.trainable names {trained:,} parameters. The others are frozen.")
-    if own := count_parameters(trainer.specs) - trainer.parameters:
+    if own := count_parameters(trainer.specs.get(OWN, {})):
         note(f"The objective has {own:,} parameters of its own.")
     for name in trainer.blueprint.frozen:
         note(f"The objective also runs {name}, frozen.")

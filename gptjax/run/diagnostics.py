@@ -17,7 +17,7 @@ from gptjax.model import Model, Params
 from gptjax.run.task import Step, Task, falls_on
 from gptjax.run.trainer import Trainer
 from gptjax.training.step import Metrics, State, direction_of, step_gradient
-from gptjax.training.trainable import trained
+from gptjax.training.trainable import LORA, trained
 
 NAMES = "grad_norm", "update_ratio", "weight_norm", "residual_rms", "attention_logit_max"
 
@@ -48,7 +48,8 @@ def layer_figures(config: Config, model: Model, optimizer: Any, passes: int, sta
     """Of the step that `train_step` takes from this state. It makes no new weights, which would need room."""
 
     def norms(tree: Params) -> jax.Array:
-        squares = (jnp.square(x_L).sum(axis=tuple(range(1, x_L.ndim))) for x_L in jax.tree.leaves(tree.get("blocks")))
+        stacked = jax.tree.leaves([tree.get("blocks"), tree.get(LORA)])
+        squares = (jnp.square(x_L).sum(axis=tuple(range(1, x_L.ndim))) for x_L in stacked)
         return jnp.sqrt(sum(squares, jnp.zeros(config.model.num_layers)))
 
     _, gauges, gradient = step_gradient(config, model, passes, state, batch, state.step + 1, gauged=True)

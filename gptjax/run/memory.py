@@ -18,6 +18,7 @@ from gptjax.ops.accelerators import splash_block
 from gptjax.ops.attention import blocked_scores
 from gptjax.ops.cross_entropy import CHUNK_LOGITS, chunk_length
 from gptjax.run.blueprint import Blueprint
+from gptjax.training.trainable import saved
 
 ERROR = 0.15  # experiments/check_tpu.py and check_cuda.py hold the estimate to the compilers' figures by this share.
 _TPU_LANES = 128  # A TPU pads an array's last axis to a multiple of this.
@@ -70,7 +71,7 @@ def estimate_memory(
         ),
         "logits": logits,
         # A CPU's arrays are saved in place, so training must go on in new ones.
-        "checkpoint_copy": (weights + moments) * (platform == "cpu"),
+        "checkpoint_copy": (4 * _elements(saved(config, specs), fsdp, tensor) + moments) * (platform == "cpu"),
     }
 
 

@@ -12,13 +12,16 @@ from gptjax.data.preparation.choice import naming_tokenizer
 from gptjax.run import resume
 from gptjax.run.blueprint import Blueprint
 from gptjax.run.branch import Fork, open_origin
+from gptjax.run.choosing import chosen, open_keys
 from gptjax.run.layout import Devices, Layouts
 from gptjax.run.preparing import beside_old_data, needs_own_data, prepare_for_run, tell_of_changes, val_sets_for_run
 from gptjax.run.settings import inherit, settle
+from gptjax.run.source import base_of
 from gptjax.run.task import Task
 from gptjax.run.tracking import require_wandb
 from gptjax.run.trainer import Trainer
 from gptjax.run.validation import Validation, ValidationSets
+from gptjax.storage.lora import Base
 from gptjax.storage.run import aside
 from gptjax.storage.run.workdir import Workdir
 from gptjax.storage.stored import StoredModel
@@ -37,6 +40,7 @@ class Ready:
     asked: Config  # That, with what it inherits. Neither is resolved.
     stored: Config | None
     source: StoredModel | None
+    base: Base | None  # Under LoRA.
     fork: Fork | None
     corpus: Corpus
     trainer: Trainer
@@ -58,6 +62,7 @@ def preflight(
         console.warn(warning)
     holds_run = hosts.on_first(lambda: bool(restart and aside.under_way(workdir.path)) or workdir.holds_run())
     stored = workdir.read_config() if holds_run and not restart else None
+    named = config.train.init_from
     config, source, fork = open_origin(config, Workdir(aside.next_place(workdir.path)) if restart else workdir, stored)
     trunk = fork.trunk if fork else None
     if fork and restart and (old := hosts.is_first() and aside.stored_run(workdir.path)):
@@ -66,7 +71,9 @@ def preflight(
     if stored:
         resume.require_same_settings(asked, stored, workdir)
     draft, tokenizer = settle(asked), source.tokenizer if source else None
-    require_layout(draft, draft.model.vocabulary)
+    if not open_keys(draft):
+        require_layout(draft, draft.model.vocabulary)
+    base = base_of(draft, named, workdir, trunk or (workdir if stored else None))
 
     own = needs_own_data(workdir) and not dry
     prepare_in = functools.partial(prepare_for_run, draft, workdir, stored, tokenizer, trunk)
@@ -84,6 +91,7 @@ def preflight(
         resume.require_same_data(draft, corpus, workdir)
         if not prepared:
             hosts.on_first(lambda: tell_of_changes(draft, corpus, workdir.path))
+    asked = chosen(asked, corpus, jax.device_count())
     settled = settle(asked if stored or fork else naming_tokenizer(asked, corpus), corpus.vocab_size)
     trainer = Trainer(settled, segmented=corpus.document_masks, whole=corpus.packing == "whole")
     train = settled.train
@@ -103,7 +111,8 @@ def preflight(
         trainer.follow(fork.schedule)
     if not stored:  # A stored run may have no steps left.
         trainer.compile_ahead()
-    return Ready(config, asked, stored, source, fork, corpus, trainer, loader, validation, measuring, sets.fingerprints)
+    origin = stored, source, base, fork
+    return Ready(config, asked, *origin, corpus, trainer, loader, validation, measuring, sets.fingerprints)
 
 
 def require_layout(config: Config, vocab_size: int) -> None:

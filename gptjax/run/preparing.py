@@ -15,8 +15,8 @@ from gptjax.data.preparation.changes import changed_reading
 from gptjax.data.preparation.folders import is_prepared
 from gptjax.data.preparation.vocabulary import TRAINERS
 from gptjax.data.sources.listing import is_on_disk
-from gptjax.run.source import fingerprint
 from gptjax.run.trunk import trunk_name
+from gptjax.storage.fingerprints import fingerprint
 from gptjax.storage.run.workdir import Workdir, is_workdir
 from gptjax.system import console, hosts
 from gptjax.system.errors import Error, Outage, require

@@ -6,6 +6,7 @@ import hashlib
 import json
 import platform
 import subprocess
+from dataclasses import replace
 from importlib import metadata
 from pathlib import Path
 from typing import Any
@@ -19,8 +20,9 @@ from gptjax.run.branch import Fork
 from gptjax.run.preflight import Ready
 from gptjax.run.recall import what_was_asked
 from gptjax.run.saving import kept_so_far
-from gptjax.run.source import fingerprint
+from gptjax.storage.fingerprints import fingerprint
 from gptjax.storage.run.workdir import Workdir
+from gptjax.system import console
 from gptjax.system.version import __version__
 
 PACKAGE = Path(__file__).parents[1]
@@ -71,10 +73,21 @@ def record_start(ready: Ready, workdir: Workdir, step: int, frozen: dict[str, st
         record["init_from"] = {"name": name, "fingerprint": fingerprint(name)}
     elif name and "init_from" in earlier:
         record["init_from"] = earlier["init_from"]
+    if ready.base:
+        record["base"] = ready.base._asdict()
     if "branch" in earlier:
         record["branch"] = earlier["branch"]
     tokenizer = None if resumed else corpus.tokenizer if name or fork else tokenizer_to_store(data, corpus)
     workdir.write(trainer.config, tokenizer, record)
+
+
+def record_base(ready: Ready, workdir: Workdir) -> None:
+    """A LoRA run with no steps left still has to learn where its base model has moved."""
+    record, config = workdir.read_record(), workdir.read_config()
+    if ready.base and record["base"] != ready.base._asdict():
+        train = replace(config.train, init_from=ready.config.train.init_from)
+        workdir.write(replace(config, train=train), None, record | {"base": ready.base._asdict()})
+        console.note(f"The run's base model is now taken from {ready.base.model}.")
 
 
 def record_divergence(config: Config, workdir: Workdir, finding: str) -> None:

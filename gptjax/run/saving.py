@@ -44,6 +44,7 @@ class Saving(Task):
         self._stored = start  # The last step whose arrays are known to be saved.
         self._train, self._workdir, self._log, self._check_claim = config.train, workdir, log, check_claim
         self._checkpoints, self._alone = workdir.checkpoints, jax.process_count() == 1
+        self._config = config
         self._failed: Error | None = None
         self._best = self._best_stored()
         self._kept = _Kept(config, hosts.on_first(lambda: workdir.read_record().get("kept", [])))
@@ -109,11 +110,11 @@ class Saving(Task):
             # Weights that gave no finite step may be ruined, and must not displace sound ones.
             doubtful = step.metrics.get("skipped") is True and None in (notes["loss"], step.metrics["grad_norm"])
             keep = step.number + 1 if doubtful else train.keep_checkpoints
-            checkpoints.save(step.number, step.state.stored, notes, keep, train.keep_best, self._kept)
+            checkpoints.save(step.number, step.state.stored(self._config), notes, keep, train.keep_best, self._kept)
         if to_the_end:
             checkpoints.wait()
             self._stored = step.number
-            checkpoints.verify(step.number, step.state.stored)
+            checkpoints.verify(step.number, step.state.stored(self._config))
 
     def _require_own_folder(self) -> None:
         with reaching(self._workdir.path):

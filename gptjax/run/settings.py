@@ -7,8 +7,10 @@ from gptjax.config import Config, ModelConfig, as_dict, build, extensions, resol
 from gptjax.config.model import ROPE_SCALING_KEYS
 from gptjax.data import require_tokenizer
 from gptjax.model import build_model
+from gptjax.run.choosing import require_choosable
 from gptjax.system import console
 from gptjax.system.errors import require
+from gptjax.training.trainable import lora_rank
 
 if TYPE_CHECKING:
     from gptjax.storage.stored import StoredModel
@@ -24,13 +26,19 @@ ADAPTABLE_PARTS = ("block", "attention", "mlp")
 def inherit(config: Config, stored: Config | None, source: "StoredModel | None") -> Config:
     """With what the source model and the stored run decide. It is not yet resolved, as `resume` needs it."""
     model, data, train = config.model, config.data, config.train
+    require(
+        source or not lora_rank(config),
+        f"train.lora_rank={train.lora_rank} tunes a trained model. Name one in train.init_from, or leave the rank out.",
+    )
+    require_choosable(config)
     if not stored or data.tokenizer != stored.data.tokenizer:
         require_tokenizer(config, source.tokenizer if source else None)
     if source:  # Its architecture, with this config's sequence length.
         model = _adapted(source.config, config)
         length = train.sequence_length or min(config.sequence_length, model.context_length)
         train = replace(train, sequence_length=length)
-        replaced = ", ".join(f"model.{key}" for key in _differences(config.model, model))
+        described = replace(config.model, dropout=0.0) != ModelConfig()
+        replaced = ", ".join(f"model.{key}" for key in _differences(config.model, model) if described)
         console.note(
             f"The model and its tokenizer are those of train.init_from: {model.num_layers} layers, width "
             f"{model.d_model}, context {model.context_length}."

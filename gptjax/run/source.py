@@ -1,33 +1,27 @@
-"""The model that a run starts from, and the fingerprint by which a resume and a sweep know it again."""
+"""The model that a run starts from, which a resume and a sweep know again by its fingerprint."""
 
 import functools
-import hashlib
-import json
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
-import jax
-
 from gptjax.config import Config, extensions
 from gptjax.data import Tokenizer, open_corpus
-from gptjax.data.corpus import digest
 from gptjax.data.preparation.choice import prepared_source
-from gptjax.data.sources import hub
 from gptjax.model import Params
 from gptjax.run.settings import inherit
 from gptjax.run.trainer import Trainer
+from gptjax.storage.fingerprints import fingerprint
+from gptjax.storage.lora import Base, find_base
 from gptjax.storage.run.workdir import Workdir, is_workdir
-from gptjax.system import bucket, console, hosts
+from gptjax.system import console, hosts
 from gptjax.system.errors import require
-from gptjax.system.files import PathLike, as_path, is_remote, read_json, split_checkpoint
+from gptjax.system.files import PathLike, as_path
 from gptjax.training.objective import OWN
+from gptjax.training.trainable import LORA, lora_rank
 
 if TYPE_CHECKING:
     from gptjax.storage.models import StoredModel
-
-# Of each tensor, a fingerprint reads so many evenly spaced pieces. Training changes them all.
-_PIECES, _PIECE_BYTES = 4, 2**16
 
 
 def open_source(config: Config, workdir: Workdir, stored: Config | None) -> tuple[Config, "StoredModel | None"]:
@@ -44,6 +38,8 @@ def open_source(config: Config, workdir: Workdir, stored: Config | None) -> tupl
         config = replace(config, overridden=())
     if as_path(name) == workdir.path:
         return replace(config, train=replace(config.train, init_from=first)), open_model(workdir.path)
+    if lora_rank(stored):  # `base_of` holds it to a stricter fingerprint.
+        return config, open_model(workdir.path)
     before = recorded and recorded["fingerprint"]
     now = before and hosts.on_first(lambda: fingerprint(name, download=name != first))
     require(
@@ -109,69 +105,25 @@ def runs_in(folder: PathLike) -> Iterator[Workdir]:
     return map(Workdir, filter(is_workdir, sorted(root.iterdir()) if root.is_dir() else ()))
 
 
-def source_params(source: "StoredModel | None", trainer: Trainer) -> Params | None:
-    if not source:
+def base_of(config: Config, named: str | None, workdir: Workdir, earlier: Workdir | None) -> Base | None:
+    """Under LoRA, the model in `train.init_from`. It must be that of the `earlier` run, or trunk, that it goes on from.
+
+    `named` is what the user calls it.
+    """
+    if not lora_rank(config):
         return None
-    shardings = {key: at for key, at in trainer.shardings.params.items() if key != OWN}
-    params, length = source.read_params(shardings), trainer.config.model.context_length
-    if (name := "position_embedding") in params and length < source.config.context_length:
-        params[name] = jax.jit(lambda table_TD: table_TD[:length], out_shardings=shardings[name])(params[name])
-    return params
+    if not (earlier and hosts.on_first(earlier.checkpoints.steps)):
+        return hosts.on_each(lambda: Base.of(str(config.train.init_from), workdir))
+    moved = named and named != earlier.read_config().train.init_from and as_path(named) != workdir.path
+    return hosts.on_each(lambda: find_base(earlier, named if moved else None, workdir))
 
 
-def fingerprint(model: str, download: bool = True) -> str | None:
-    """The same wherever the model lies, and None if it cannot be read. Without `download`, the Hub is not asked."""
-    try:
-        with bucket.reaching(model):
-            model, checkpoint = split_checkpoint(model)
-            if is_workdir(model):
-                return _of_run(Workdir(model), checkpoint or "latest")
-            if (path := as_path(model)).exists():
-                names = [each.name for each in path.iterdir()]
-                return _of_files(lambda name: path / name if name in names else None, names)
-            return _of_files(functools.partial(hub.download_file if download else _cached, model), [])
-    except Exception:  # Whoever needs its weights gets the reason from reading them.
+def first_params(source: "StoredModel | None", base: Base | None, trainer: Trainer) -> Params | None:
+    """The weights that the run begins from, each device its own part."""
+    if not (source or base):
         return None
+    from gptjax.storage.models import open_model, read_for
 
-
-def _cached(repository: str, name: str) -> str | None:
-    from huggingface_hub import try_to_load_from_cache
-
-    path = try_to_load_from_cache(repository, name)
-    return path if isinstance(path, str) else None
-
-
-def _of_run(run: Workdir, checkpoint: str) -> str:
-    """A checkpoint's losses, to their last bit, stand for its weights."""
-    settings, notes = run.read_settings(), run.checkpoints.notes(run.steps_for(checkpoint)[-1])
-    return digest(
-        [settings[key] for key in ("seed", "model", "optimizer")], [notes[key] for key in ("step", "loss", "val_loss")]
-    )
-
-
-def _of_files(find: Callable[[str], Any], listing: list[str]) -> str:
-    names = [name for name in listing if name.endswith(".safetensors")]
-    if find("model.safetensors"):
-        names = ["model.safetensors"]
-    elif index := find("model.safetensors.index.json"):
-        names = list(set(read_json(index)["weight_map"].values()))
-    require(names, "It has no weights.")
-    return digest(read_json(find("config.json")), [_of_tensors(str(find(name))) for name in sorted(names)])
-
-
-def _of_tensors(path: str) -> str:
-    """A safetensors file is the length of its header, the header, and the tensors."""
-    import fsspec
-
-    files = bucket.filesystem() if is_remote(path) else fsspec.filesystem("file")
-    base = 8 + int.from_bytes(files.cat_file(path, start=0, end=8), "little")
-    header = json.loads(files.cat_file(path, start=8, end=base))
-    header.pop("__metadata__", None)
-    starts, ends = [], []
-    for name in sorted(header):
-        first, last = (base + offset for offset in header[name]["data_offsets"])
-        for start in range(first, last, max(_PIECE_BYTES, (last - first) // _PIECES)):
-            starts.append(start)
-            ends.append(min(start + _PIECE_BYTES, last))
-    pieces = files.cat_ranges([path] * len(starts), starts, ends, on_error="raise")
-    return digest(sorted(header), hashlib.sha256(b"".join(pieces)).hexdigest())
+    model: Any = open_model(base.model) if base else source
+    shardings = {key: at for key, at in trainer.shardings.params.items() if key not in (OWN, LORA)}
+    return read_for(trainer.config.model, model, shardings)

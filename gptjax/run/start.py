@@ -17,12 +17,12 @@ from gptjax.run.outcome import Diverged, Interrupted, TrainResult
 from gptjax.run.preflight import MoreTasks, Ready, preflight
 from gptjax.run.profiling import Profiling
 from gptjax.run.progress import Progress
-from gptjax.run.provenance import record_divergence, record_start
+from gptjax.run.provenance import record_base, record_divergence, record_start
 from gptjax.run.restart import make_way
 from gptjax.run.saving import Saving
 from gptjax.run.schedule import Schedule, raises_of
 from gptjax.run.signals import Signals
-from gptjax.run.source import source_params
+from gptjax.run.source import first_params
 from gptjax.run.trainer import Trainer
 from gptjax.run.watching import Spikes, Warnings
 from gptjax.storage.run import aside
@@ -30,6 +30,7 @@ from gptjax.storage.run.claim import claim
 from gptjax.storage.run.workdir import Workdir
 from gptjax.system import console, hosts
 from gptjax.training.step import State
+from gptjax.training.trainable import replaced
 
 
 @hosts.depending_on_others()
@@ -61,12 +62,16 @@ def run(
         if not steps:
             if copy is not None and hosts.is_first():
                 rewind(workdir, start, copy)
+            hosts.on_first(lambda: record_base(ready, workdir))
             return _nothing_left(settled, workdir, start)
-        state = state or trainer.initial_state(source_params(ready.source, trainer))
+        if not state:
+            state = trainer.initial_state(first_params(ready.source, ready.base, trainer))
+        elif ready.base:
+            state = state._replace(params=replaced(first_params(None, ready.base, trainer) or {}, state.params))
         frozen = resume.frozen_fingerprints(state)
         hosts.on_first(lambda: record_start(ready, workdir, start, frozen, fork))
         if fork:
-            fork.copy_to(workdir, state)
+            fork.copy_to(workdir, state.stored(settled))
 
         log = Log(trainer, workdir, steps, check_claim, on_log, copy)
         tasks = [
@@ -108,7 +113,8 @@ def find_beginning(ready: Ready, workdir: Workdir, saved: list[int], dry: bool =
     trainer, corpus, train, fork = ready.trainer, ready.corpus, ready.trainer.config.train, ready.fork
     start, state, notes = 0, None, {}
     if saved:
-        start, state = workdir.checkpoints.restore_newest(trainer.abstract_state.stored, saved, set_aside=not dry)
+        like = trainer.abstract_state.stored(trainer.config)
+        start, state = workdir.checkpoints.restore_newest(like, saved, set_aside=not dry)
         notes, fork = workdir.checkpoints.notes(start), None
     elif fork:
         start, state, notes = fork.step, fork.state(trainer, corpus), fork.notes()

@@ -18,15 +18,17 @@ from gptjax.model.weights import map_declared
 from gptjax.ops import sharding
 from gptjax.ops.attention import choose_kernel
 from gptjax.run.blueprint import Blueprint
+from gptjax.run.choosing import open_keys
 from gptjax.run.layout import Devices, Layouts
 from gptjax.run.mesh import make_mesh
 from gptjax.run.schedule import Schedule
 from gptjax.system import xla_options
+from gptjax.system.errors import require
 from gptjax.training.objective import OWN, Frozen
 from gptjax.training.optimizers import build_optimizer
 from gptjax.training.spikes import nothing_recent
 from gptjax.training.step import State, evaluation_sums, seed_key, train_step
-from gptjax.training.trainable import trained
+from gptjax.training.trainable import LORA, initial_factors, trained
 
 UNROLLED_LAYERS = 24  # Beyond this, compiling every block takes longer than scanning costs.
 
@@ -42,6 +44,8 @@ class Trainer:
         self, config: Any, devices: Sequence[Any] | None = None, segmented: bool = False, whole: bool = False
     ) -> None:
         self.config = config = resolve(build(Config, config))
+        keys = ", ".join(open_keys(config))
+        require(not keys, f"A Trainer has no data from which to choose {keys}. Give numbers, and no train.epochs.")
         self.devices = devices = list(devices or jax.devices())
         train, platform = config.train, devices[0].platform
         self._segmented, self._whole = segmented, whole
@@ -70,7 +74,7 @@ class Trainer:
 
     def initial_state(self, params: Params | None = None) -> State:
         """Step 0, from the seed or from `params`, which it consumes. Each device makes only its own part."""
-        start = jax.jit(self._start, out_shardings=self.shardings.stored, donate_argnums=1)
+        start = jax.jit(self._start, out_shardings=self.shardings._replace(frozen=None), donate_argnums=1)
         with jax.set_mesh(self.mesh):
             state = start(np.uint32(self.config.seed), params)
         return self.with_frozen(state)
@@ -161,6 +165,8 @@ class Trainer:
         if OWN in self.specs and OWN not in params:
             declared = self.blueprint.declare_objective(jax.random.fold_in(key, 1))
             params = params | {OWN: map_declared(lambda w: w.value, declared)}
+        if LORA in self.specs and LORA not in params:
+            params = params | {LORA: initial_factors(self.specs, jax.random.fold_in(key, 2))}
         step, moments = jnp.zeros((), jnp.int32), self.optimizer.init(trained(self.config, params))
         return State(step, seed, params, moments, recent=nothing_recent(self.config.train))
 

@@ -11,7 +11,8 @@ from gptjax.data.preparation.unused import TOKENIZER_KEYS
 from gptjax.model import build_model
 from gptjax.run import resume
 from gptjax.run.settings import ADAPTABLE, ADAPTABLE_PARTS, inherit, settle
-from gptjax.run.source import fingerprint, runs_in, with_source_model
+from gptjax.run.source import runs_in, with_source_model
+from gptjax.storage.fingerprints import fingerprint
 from gptjax.storage.run import aside
 from gptjax.storage.run.workdir import Workdir, is_workdir
 from gptjax.system import console
@@ -27,7 +28,7 @@ SCHEDULE = (
     *("optimizer.decay_fraction", "optimizer.final_fraction"),
 )
 _ORDER = ("seed", "train.batch_size", "train.sequence_length")
-_STATE = ("optimizer.name", "train.trainable", "train.init_from")
+_STATE = ("optimizer.name", "train.trainable", "train.init_from", "train.lora_rank", "train.lora_alpha")
 
 
 def trunk_name(config: Config) -> str | None:

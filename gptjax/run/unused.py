@@ -22,6 +22,7 @@ from gptjax.run.trunk import trunk_name, with_origin
 from gptjax.system import console
 from gptjax.system.errors import Error
 from gptjax.training.optimizers import build_optimizer
+from gptjax.training.trainable import lora_rank
 
 _KERNEL = ["train.attention_kernel", "train.attention_block"]
 _ROTARY = [f"model.{key}" for key in ("rope_theta", *ROPE_SCALING_KEYS)]
@@ -38,7 +39,8 @@ def announce_unused(config: Config, vocab_size: int) -> None:
     values, defaults = flatten(config), flatten(Config())
     for home in ("model", "optimizer", "train"):
         defaults = {f"{home}.{key}": default for key, default in extensions.own_keys(home).items()} | defaults
-    from_file = ("optimizer.", "train.z_loss", "train.sample_every") + ("model.",) * (not config.train.init_from)
+    from_file: tuple[str, ...] = ("optimizer.", "train.z_loss", "train.sample_every", "train.lora_alpha")
+    from_file += ("model.",) * (not config.train.init_from)
     keys = [k for k in values if k in config.overridden or (k.startswith(from_file) and values[k] != defaults[k])]
     for key, reason in unused(config, vocab_size, keys).items():
         say = console.warn if key in config.overridden else console.note
@@ -118,6 +120,7 @@ def _candidates(config: Config, vocab_size: int) -> Iterator[tuple[list[str], st
         ("train.sample_prompts", "train.sample_tokens", not train.sample_tokens),
         ("train.sample_every", "train.sample_tokens", not train.sample_tokens and train.sample_every),
         ("train.eval_tasks_limit", "train.eval_tasks", not train.eval_tasks and train.eval_tasks_limit),
+        ("train.lora_alpha", "train.lora_rank", not lora_rank(config)),
         ("data.source", "data.mixture", data.mixture),
         ("data.val_fraction", "data.val_source", data.val_source),
         (

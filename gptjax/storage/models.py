@@ -6,23 +6,29 @@ import functools
 import os
 from collections.abc import Callable
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+import jax
 from safetensors import SafetensorError
 
+from gptjax.config import ModelConfig
 from gptjax.config.data import READING_RULES, DataConfig
 from gptjax.config.measure import Measure, from_settings
 from gptjax.data.tokenizers.borrowed import set_end_token
+from gptjax.model import Params
 from gptjax.storage.export.native import is_native, open_native, write_native
 from gptjax.storage.export.staging import whole_file_or_nothing, whole_or_nothing
 from gptjax.storage.folders import ModelFolder
 from gptjax.storage.gguf.weights import write_gguf
+from gptjax.storage.hf.peft import write_peft
 from gptjax.storage.hf.weights import open_hf, write_hf
+from gptjax.storage.lora import find_base, merged, read_trained
 from gptjax.storage.run.workdir import Workdir, is_workdir
-from gptjax.storage.stored import StoredModel, Weight, read_from
+from gptjax.storage.stored import Lora, StoredModel, Weight, read_from
 from gptjax.system.bucket import reaching
 from gptjax.system.errors import Error, require, require_choice
 from gptjax.system.files import PathLike, as_path, naming, read_json, split_checkpoint
+from gptjax.training.trainable import lora_rank
 
 
 class Writer(NamedTuple):
@@ -38,6 +44,7 @@ def _folder_writer(write: Callable[[StoredModel, Path], None]) -> Writer:
 WRITERS = {
     "gptjax": _folder_writer(write_native),
     "hf": _folder_writer(write_hf),
+    "peft": _folder_writer(write_peft),
     "gguf": Writer(write_gguf, whole_file_or_nothing),
 }
 
@@ -86,13 +93,33 @@ def _open_run(run: Workdir, checkpoint: str | int) -> StoredModel:
     )
     if checkpoint != "latest":
         run.steps_for(checkpoint)  # Refused now, before a run that needs it writes anything.
-    params = functools.cache(lambda: run.read_params(checkpoint))
+
+    def open_base() -> tuple[str | None, StoredModel]:
+        base = find_base(run)
+        ours = base.step is not None or is_native(read_json(as_path(base.path) / "config.json"))
+        return None if ours else base.hub_name or base.path, open_model(base.model)
+
+    def restore(shardings: Any = None) -> Params:
+        if not lora:
+            return run.read_params(checkpoint, shardings)
+        return merged(settings, read_for(config, lora.base()[1], shardings), lora.trained())
+
+    trained = functools.cache(lambda: read_trained(run, checkpoint))
+    lora = Lora(settings, trained, open_base) if lora_rank(settings) else None
+    params = functools.cache(restore)
 
     def read(name: str, layer: int | None) -> Weight:
         return read_from(params(), name, layer)
 
-    restore = functools.partial(run.read_params, checkpoint)
-    return StoredModel(config, tokenizer, read, start_id=tokenizer.start_id, restore=restore, measure=measure)
+    return StoredModel(config, tokenizer, read, None, tokenizer.start_id, restore, measure, lora)
+
+
+def read_for(config: ModelConfig, source: StoredModel, shardings: Any) -> Params:
+    """The source's weights, for a model that was made from it and may have a shorter context."""
+    params, length = source.read_params(shardings), config.context_length
+    if (name := "position_embedding") in params and length < source.config.context_length:
+        params[name] = jax.jit(lambda table_TD: table_TD[:length], out_shardings=params[name].sharding)(params[name])
+    return params
 
 
 def export_model(model: StoredModel, out: PathLike, format: str = "gptjax", quantize: str | None = None) -> Export:

@@ -4,12 +4,12 @@ import dataclasses
 import functools
 import operator
 from collections.abc import Callable
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import jax
 import numpy as np
 
-from gptjax.config import ModelConfig
+from gptjax.config import Config, ModelConfig
 from gptjax.config.measure import Measure
 from gptjax.data import Tokenizer
 from gptjax.model import Params, WeightSpec, build_model
@@ -35,6 +35,14 @@ def part_specs(config: ModelConfig, block: bool) -> dict[str, WeightSpec]:
     )
 
 
+class Lora(NamedTuple):
+    """Of a run that trained with LoRA. Each part is read when it is asked for."""
+
+    config: Config
+    trained: Callable[[], Params]
+    base: Callable[[], tuple[str | None, "StoredModel"]]  # With its name in transformers, if it has one.
+
+
 @dataclasses.dataclass(frozen=True)
 class StoredModel:
     config: ModelConfig
@@ -44,6 +52,7 @@ class StoredModel:
     start_id: int | None = None  # A token that the model expects before every text.
     restore: Callable[[Any], Params] | None = None  # A source's own way to `read_params`, if it has one.
     measure: Measure | None = None  # How the run that trained it validated.
+    lora: Lora | None = None
 
     @property
     def parts(self) -> list[int | None]:

@@ -16,7 +16,7 @@ from gptjax.system.errors import require
 from gptjax.training.objective import OWN, Frozen, Objective, build_objective, examples, loss_layer
 from gptjax.training.optimizers import learning_rate
 from gptjax.training.spikes import Recent, judge
-from gptjax.training.trainable import replaced, trained
+from gptjax.training.trainable import adapted, replaced, saved, trained
 
 Metrics = dict[str, jax.Array]
 _LOGGED_BY = {"layers": "diagnostics_every", "skipped": "skip_spikes"}  # With the key off, the name is free.
@@ -30,10 +30,9 @@ class State(NamedTuple):
     frozen: dict[str, Frozen] | None = None  # The models that the objective runs.
     recent: Recent | None = None  # Under `train.skip_spikes`.
 
-    @property
-    def stored(self) -> "State":
+    def stored(self, config: Config) -> "State":
         """What a checkpoint holds."""
-        return self._replace(frozen=None)
+        return self._replace(params=saved(config, self.params), frozen=None)
 
 
 def seed_key(seed: jax.Array, step: jax.Array | int) -> jax.Array:
@@ -50,7 +49,7 @@ def losses(
     config: Config, model: Model, params: Params, frozen: Any, batch: Batch, keys_B: Any, whole: tuple, gauged: bool
 ) -> tuple[jax.Array, Metrics]:
     """A microbatch's part of what is differentiated, and of each metric. `whole` counts a batch's rows and targets."""
-    side, (rows, targets) = [FIGURES, LOSSES], whole
+    side, (rows, targets), params = [FIGURES, LOSSES], whole, adapted(config, params)
     (x_BTD, head, _), blocks = model.forward(
         params, batch.inputs_BT, segments_BT=batch.segments_BT, keys_B=keys_B, mutable=side + [GAUGES] * gauged
     )
@@ -179,6 +178,6 @@ def evaluation_sums(
     """The nats, tokens and bytes of the objective's targets. The examples are the same for every step and seed."""
     batch = examples(config, model, batch, row_keys(jax.random.key(0), first_row + jnp.arange(len(batch.inputs_BT))))
     with model.execution.precision_scope():
-        x_BTD, head, _ = model.forward(params, batch.inputs_BT, segments_BT=batch.segments_BT)
+        x_BTD, head, _ = model.forward(adapted(config, params), batch.inputs_BT, segments_BT=batch.segments_BT)
         nats = Objective.loss(build_objective(config, model), x_BTD, head, batch)
     return jnp.stack([nats, batch.weights_BT.sum(), jnp.sum(token_bytes_V[batch.targets_BT] * batch.weights_BT)])

@@ -42,7 +42,8 @@ OTHERS = {
     "train": {"microbatch_size": 1, "device_memory_gb": 1.0, "sequence_length": 4, "objective": "squared"}
     | {"dtype": "bfloat16", "precision": "fast", "remat": "full", "scan_layers": True, "attention_kernel": "plain"}
     | {"attention_block": 2, "init_from": "b", "stop_after": 1, "sample_prompts": ("a",), "wandb_project": "a"}
-    | {"trainable": ("head",), "branch_from": "b@1", "skip_spikes": 6.0, "eval_tasks": ("a",), "eval_tasks_limit": 1},
+    | {"trainable": ("head",), "branch_from": "b@1", "skip_spikes": 6.0, "eval_tasks": ("a",), "eval_tasks_limit": 1}
+    | {"lora_rank": 2, "epochs": 2.0},
     "mesh": {"data": 1, "fsdp": 1, "tensor": 1},
 }
 

@@ -9,7 +9,7 @@ from runs import metrics
 
 import gptjax
 from gptjax.main import main
-from gptjax.run.source import fingerprint
+from gptjax.storage.fingerprints import fingerprint
 from gptjax.storage.run.workdir import Workdir
 
 pytestmark = pytest.mark.one_version

@@ -11,7 +11,8 @@ from safetensors.numpy import load_file, save_file
 
 import gptjax
 from gptjax.config import Config, build
-from gptjax.run.source import fingerprint, require_one_source
+from gptjax.run.source import require_one_source
+from gptjax.storage.fingerprints import fingerprint
 from gptjax.storage.models import export_model, open_model
 from gptjax.system.files import as_path
 

@@ -26,7 +26,7 @@ _SNIFFED_FILES = 32
 SHIPPED = {
     "tokenizer": ("char", "word", "openai-community/gpt2"),
     "vocab_size": (2048, 32_000, 50_257),
-    "val_fraction": (0.1,),
+    "val_fraction": (0.1, 0.05),
     "max_val_tokens": (10_485_760,),
 }
 """What the shipped configs set for their own sources. Any may be given another source, so these only warn."""

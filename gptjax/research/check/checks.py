@@ -22,6 +22,7 @@ from gptjax.ops.attention import KERNELS, choose_kernel, plain_attention
 from gptjax.ops.cross_entropy import Head, chunked_cross_entropy, plain_cross_entropy
 from gptjax.ops.mask import Mask
 from gptjax.research.check.tuning import random_batch, tune
+from gptjax.run.choosing import with_numbers
 from gptjax.run.preflight import require_layout
 from gptjax.run.source import with_source_model
 from gptjax.run.start import run
@@ -72,7 +73,7 @@ def check(workdir: PathLike | None = None, config: Any = None) -> Iterator[Check
 
 def _sized(config: Config) -> Config:
     """In the shape that it would train in. What `train` would refuse is refused before the first check."""
-    config = with_source_model(config)[0]
+    config = with_numbers(*with_source_model(config), jax.device_count())
     vocab_size = config.model.vocab_size or config.data.vocab_size
     require_layout(resolve(replace(config, train=replace(config.train, microbatch_size=None))), vocab_size)
     return replace(config, model=replace(config.model, vocab_size=vocab_size))

@@ -14,8 +14,8 @@ from gptjax.data.shards import UNSCORED
 from gptjax.research.inspection.places import Source, find_in_files, name_sources
 from gptjax.research.inspection.state import figure, layer_table, layers_of, open_run
 from gptjax.research.results import Run, holds_run, read_run
-from gptjax.run.source import fingerprint
 from gptjax.run.trunk import trunk_now
+from gptjax.storage.fingerprints import fingerprint
 from gptjax.storage.run.workdir import Workdir
 from gptjax.system import console
 from gptjax.system.errors import Error, Outage, require

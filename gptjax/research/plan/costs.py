@@ -25,6 +25,8 @@ from gptjax.system import console
 from gptjax.system.errors import require
 from gptjax.system.gpu_compiler import gpu_devices
 from gptjax.system.hardware import CHIPS, chip_of, parse_hardware, tpu_devices
+from gptjax.training.objective import OWN
+from gptjax.training.trainable import LORA
 
 ASSUMED_MFU = 0.4
 ABSURD_EXCESS = 100  # Tracing a step that needs so many times the memory can take hours.
@@ -128,7 +130,8 @@ def make_plan(
         proposal=layouts.changes(better) if better and not fits else {},
         compiled=compiled,
         trainable_parameters=count_parameters(blueprint.trained),
-        objective_parameters=count_parameters(blueprint.specs) - parameters,
+        objective_parameters=count_parameters(blueprint.specs.get(OWN, {})),
+        lora_parameters=count_parameters(blueprint.specs.get(LORA, {})),
         frozen_model_parameters=sum(map(count_parameters, blueprint.frozen_specs)),
         mfu_range=shares,
         mfu_source=source,

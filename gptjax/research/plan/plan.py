@@ -57,6 +57,7 @@ class Plan:
     trainable_parameters: int | None = None
     objective_parameters: int = 0
     frozen_model_parameters: int = 0
+    lora_parameters: int = 0
 
     def __repr__(self) -> str:
         return "\n\n".join([_parameters(self), _files(self), _compute(self), _memory(self)])
@@ -78,7 +79,9 @@ def _parameters(plan: Plan) -> str:
         lines.append(f"The objective has {plan.objective_parameters:,} more of its own, which no export holds.")
     if plan.frozen_model_parameters:
         lines.append(f"The objective runs frozen models of {plan.frozen_model_parameters:,} parameters.")
-    if plan.trainable_parameters and plan.trainable_parameters < plan.parameters + plan.objective_parameters:
+    if plan.lora_parameters:
+        lines.append(f"LoRA adds {plan.lora_parameters:,} in its factors, and {plan.trainable_parameters:,} train.")
+    elif plan.trainable_parameters and plan.trainable_parameters < plan.parameters + plan.objective_parameters:
         lines.append(f"train.trainable names {plan.trainable_parameters:,}. The others are frozen.")
     return "\n".join(lines)
 

@@ -10,8 +10,8 @@ import numpy as np
 from etils import epath
 
 from gptjax.research.results import Run, read_run
-from gptjax.run.source import fingerprint
 from gptjax.run.trunk import trunk_now
+from gptjax.storage.fingerprints import fingerprint
 from gptjax.storage.run.workdir import is_workdir
 from gptjax.system.bucket import reaching
 from gptjax.system.errors import Error

@@ -22,6 +22,7 @@ from gptjax.research.results import ENTRY, Run, label, read_entry, read_run
 from gptjax.research.sweep import workers
 from gptjax.research.sweep.slots import Slot, find_slots
 from gptjax.run.branch import require_step
+from gptjax.run.choosing import chosen
 from gptjax.run.preparing import prepare_for_branch, tell_of_changes
 from gptjax.run.resume import shapes_learning
 from gptjax.run.tracking import require_wandb
@@ -208,6 +209,7 @@ def _plan(
                 home = corpora[needs].path if corpora[needs].path.startswith(f"{root}/") else None
                 prepare_val_sets(resolved.data, corpora[needs], home, root)
             corpus = corpora[needs]
+            resolved = resolve(config := chosen(config, corpus))
             TrainLoader(corpus, context_length=resolved.sequence_length, batch_size=1, seed=0)  # Is there enough?
         config = config if trunk else naming_tokenizer(config, corpus)
         if not config.train.init_from:

@@ -4,7 +4,7 @@ import dataclasses
 
 import numpy as np
 
-from gptjax.storage.hf.weights import _mup_factor
+from gptjax.storage.hf.weights import mup_factor
 from gptjax.storage.stored import StoredModel
 
 
@@ -26,7 +26,7 @@ def folded(model: StoredModel, kind: str, context: int) -> StoredModel:
         else:
             spec = result.specs(layer)[name]
             x = np.full(spec.shape, spec.role == "norm", np.float32)
-        return x if (factor := _mup_factor(config, name)) == 1 else x * factor
+        return x if (factor := mup_factor(config, name)) == 1 else x * factor
 
     def read(name: str, layer: int | None) -> np.ndarray:
         x = given(name, layer)

@@ -138,7 +138,7 @@ def _weight_files(folder: ModelFolder) -> list[str]:
     )
 
 
-def _mup_factor(config: ModelConfig, name: str) -> float:
+def mup_factor(config: ModelConfig, name: str) -> float:
     """transformers has no muP, so each of its two factors goes into the weight that acts just before or after it."""
     module = name.rpartition(".")[0] or name
     if module == ("attention.query_norm" if config.qk_norm else "attention.query"):
@@ -181,7 +181,7 @@ def write_hf(model: StoredModel, folder: Path) -> None:
         for layer in layers:
             for name in model.specs(layer):
                 place, weight = places[layer][name], np.asarray(model.read(name, layer))
-                weight = weight * _mup_factor(model.config, name) * (1 if place.signs is None else place.signs)
+                weight = weight * mup_factor(model.config, name) * (1 if place.signs is None else place.signs)
                 tensors[place.tensor][..., place.columns] = weight.T if place.transposed else weight
         file = _WEIGHTS if len(shards) == 1 else f"model-{number:05}-of-{len(shards):05}.safetensors"
         save_file(tensors, folder / file, metadata={"format": "pt"})

@@ -108,9 +108,9 @@ class Workdir:
         )
         return tokenizer
 
-    def read_params(self, checkpoint: str | int = "latest", shardings: Any = None) -> Params:
+    def read_params(self, checkpoint: str | int = "latest", shardings: Any = None, specs: Any = None) -> Params:
         """The weights of the `latest` or `best` checkpoint, or a step's; on one device unless `shardings` say."""
-        specs = build_model(self.read_config().model).specs()
+        specs = specs or build_model(self.read_config().model).specs()
         shardings = on_one_device(specs) if shardings is None else shardings
         like = jax.tree.map(
             lambda spec, at: jax.ShapeDtypeStruct(spec.shape, jnp.float32, sharding=at), specs, shardings
