@@ -54,11 +54,20 @@ def write_peft(model: StoredModel, folder: Path) -> None:
 
     rank, alpha = int(lora.config.train.lora_rank or 0), lora.config.train.lora_alpha
     wider = {module: each for module, each in ranks.items() if each != rank}
-    adapter = {"peft_type": "LORA", "task_type": "CAUSAL_LM", "base_model_name_or_path": base, "inference_mode": True}
-    adapter |= {"r": rank, "lora_alpha": alpha, "target_modules": sorted(ranks), "modules_to_save": copied or None}
-    adapter |= {"rank_pattern": wider, "alpha_pattern": {module: alpha * r / rank for module, r in wider.items()}}
-    adapter["bias"] = "lora_only" if any(name.endswith(".base_layer.bias") for name in tensors) else "none"
-    write_json(folder / "adapter_config.json", adapter | {"fan_in_fan_out": settings["model_type"] == "gpt2"})
+    adapter = {
+        "peft_type": "LORA",
+        "task_type": "CAUSAL_LM",
+        "base_model_name_or_path": base,
+        "r": rank,
+        "lora_alpha": alpha,
+        "target_modules": sorted(ranks),
+        "rank_pattern": wider,
+        "alpha_pattern": {module: alpha * each / rank for module, each in wider.items()},
+        "fan_in_fan_out": settings["model_type"] == "gpt2",
+        "bias": "lora_only" if any(name.endswith(".base_layer.bias") for name in tensors) else "none",
+        "modules_to_save": copied or None,
+    }
+    write_json(folder / "adapter_config.json", adapter)
     write_hf_tokenizer(model.tokenizer, folder, model.config.context_length, model.start_id)
 
 
