@@ -94,6 +94,10 @@ class Tensors:
 
     def read(self, name: str, int8: bool = False) -> np.ndarray:
         """As float32, or with `int8` as that."""
+        return self.read_raw(name, int8).astype(np.int8 if int8 else np.float32, copy=False)
+
+    def read_raw(self, name: str, int8: bool = False) -> np.ndarray:
+        """In the file's own type."""
         path, _, kind = self._headers[name]
         kinds = ("I8",) if int8 else FLOAT_TYPES
         require(kind in kinds, f"{name} in {self._folder.name} is of type {kind}. It must be {' or '.join(kinds)}.")
@@ -103,7 +107,7 @@ class Tensors:
             name not in self._checksums or checksum(tensor) == self._checksums[name],
             f"{path.name} in {self._folder.name} is damaged: {name} does not match its checksum. Copy it again.",
         )
-        return tensor.astype(np.int8 if int8 else np.float32, copy=False)
+        return tensor
 
     @contextlib.contextmanager
     def _open(self, path: Path) -> Iterator[Any]:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import gc
 import operator
 from collections.abc import Callable
 from typing import Any, NamedTuple, Self
@@ -44,6 +45,16 @@ class Lora(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True)
+class AsFloat32:
+    """A `Reader` over one that gives a file's own float type. What wants no float32 copy asks `raw` itself."""
+
+    raw: Callable[[str, int | None], np.ndarray]
+
+    def __call__(self, name: str, layer: int | None) -> np.ndarray:
+        return self.raw(name, layer).astype(np.float32, copy=False)
+
+
+@dataclasses.dataclass(frozen=True)
 class StoredModel:
     config: ModelConfig
     tokenizer: Tokenizer
@@ -74,31 +85,38 @@ class StoredModel:
         specs = build_model(self.config).specs()
         shardings = on_one_device(specs) if shardings is None else shardings
 
-        def place(path: Any, spec: WeightSpec, sharding: Any) -> jax.Array:
-            name = jax.tree_util.keystr(path, simple=True, separator=".").removeprefix("blocks.")
-
+        def place(name: str, spec: WeightSpec, sharding: Any) -> jax.Array:
             def piece(index: Any) -> np.ndarray:
                 if spec.axes[0] != "layers":
-                    return self._read_float(name, None)[index].copy()
-                layers = range(spec.shape[0])[index[0]]
-                return np.stack([self._read_float(name, layer)[index[1:]].copy() for layer in layers])
+                    weight = self._read_float(name, None)
+                    return weight[index].astype(np.float32, copy=weight[index].size < weight.size)
+                stack = np.empty(sharding.shard_shape(spec.shape), np.float32)
+                for at, layer in enumerate(range(spec.shape[0])[index[0]]):
+                    stack[at] = self._read_float(name.removeprefix("blocks."), layer)[index[1:]]
+                return stack
 
-            return jax.make_array_from_callback(spec.shape, sharding, piece)
+            return _settled(jax.make_array_from_callback(spec.shape, sharding, piece))
 
-        return jax.tree.map_with_path(place, specs, shardings)
+        # A weight is held twice on its way to the device, so the largest go while there is the most room.
+        named, at = by_name(specs), by_name(shardings)
+        placed = {name: place(name, named[name], at[name]) for name in sorted(named, key=lambda n: -named[n].size)}
+        return jax.tree.map_with_path(
+            lambda path, _: placed[jax.tree_util.keystr(path, simple=True, separator=".")], specs
+        )
 
     def read_layers(self, dtype: str = "float32") -> Params:
         """The form for inference: on one device, with `blocks` as a list, and in `dtype` unless they are int8."""
 
-        def placed(weight: Weight) -> Any:
+        def placed(name: str, layer: int | None) -> Any:
+            weight = self._read_raw(name, layer)
             if not isinstance(weight, Int8):
                 weight = weight.astype(dtype, copy=False)
             elif jax.default_backend() == "cpu":
                 weight = weight.in_slabs()
-            return jax.block_until_ready(jax.device_put(weight))
+            return jax.device_put(weight)
 
         def part(layer: int | None) -> Params:
-            return nested({name: placed(self.read(name, layer)) for name in self.specs(layer)})
+            return nested({name: _settled(placed(name, layer)) for name in self.specs(layer)})
 
         return {**part(None), "blocks": [part(layer) for layer in range(self.config.num_layers)]}
 
@@ -110,17 +128,29 @@ class StoredModel:
 
         def read(name: str, layer: int | None) -> Weight:
             weight, quantize = self._read_float(name, layer), QUANTIZERS.get(self.specs(layer)[name].role)
+            if quantize is not int8.quantize_table or weight.dtype != "bfloat16":  # That widens a block at a time.
+                weight = weight.astype(np.float32, copy=False)
             require(np.isfinite(weight).all(), f"{name} holds NaN or infinity. Use an earlier checkpoint.")
             return quantize(weight) if quantize else weight
 
         return dataclasses.replace(self, read=read, quantization=quantization, restore=None)
 
+    def _read_raw(self, name: str, layer: int | None) -> Weight:
+        return (self.read.raw if isinstance(self.read, AsFloat32) else self.read)(name, layer)
+
     def _read_float(self, name: str, layer: int | None) -> np.ndarray:
-        weight = self.read(name, layer)
+        weight = self._read_raw(name, layer)
         if not isinstance(weight, Int8):
             return weight
         spec = self.specs(layer)[name]
         return np.asarray(int8.matrices(weight, spec.shape) if spec.role == "matrix" else int8.rows(weight))
+
+
+def _settled(weight: Any) -> Any:
+    """Once it is on its device, and the host's copy is gone."""
+    jax.block_until_ready(weight)
+    gc.collect(0)  # JAX lets go of what it has copied only at a collection, or at its next call.
+    return weight
 
 
 def on_one_device(specs: Params) -> Any:

@@ -92,6 +92,7 @@ _FIXED = {
 _HARMLESS_NAMES = (
     "gptjax_",
     *("_", "summary_", "task_specific_params", "architectures", "model_type", "transformers", "is_llama_config"),
+    *("attn_implementation", "unsloth_"),
     *("dtype", "torch_dtype", "use_cache", "initializer_range", "pretraining_tp", "reorder_and_upcast_attn"),
     *("n_ctx", "id2label", "label2id", "activation_function", "hidden_act"),
 )
@@ -197,7 +198,8 @@ def family(config: ModelConfig, origin: str | None = None) -> str:
         return "arcee" if c.mlp != "swiglu" else "qwen3"
     if origin in _FIXED_BIASES and not _obstacles(c, origin):
         return origin
-    return "llama" if not any(windows) else "qwen2" if c.qkv_bias else "mistral" if all(windows) else "ministral"
+    # Qwen2 is only for its own models: under that name, transformers replaces any tokenizer's rules with Qwen's.
+    return "llama" if not any(windows) else "mistral" if all(windows) else "ministral"
 
 
 def _obstacles(c: ModelConfig, kind: str) -> list[str]:

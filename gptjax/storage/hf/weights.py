@@ -2,11 +2,14 @@
 
 import dataclasses
 import functools
+import itertools
+import json
+import math
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
-from safetensors.numpy import save_file
 
 from gptjax.config import ModelConfig
 from gptjax.config.measure import as_settings
@@ -16,7 +19,8 @@ from gptjax.model import WeightSpec
 from gptjax.storage.folders import ModelFolder, Tensors
 from gptjax.storage.hf.config import from_hf, to_hf
 from gptjax.storage.hf.tokenizer import write_hf_tokenizer
-from gptjax.storage.stored import StoredModel, part_specs
+from gptjax.storage.stored import AsFloat32, StoredModel, part_specs
+from gptjax.system.checksums import checksum
 from gptjax.system.errors import Error, require
 from gptjax.system.files import as_path, read_json, write_json
 
@@ -82,6 +86,11 @@ def open_hf(folder: ModelFolder, settings: dict[str, Any], reading_rules: int) -
     config = from_hf(settings, folder.name)
     if not folder.on_hub:
         _weight_files(folder)  # Here this is free, and missing weights matter more than a missing tokenizer.
+    require(
+        settings["model_type"] != "qwen2" or folder.find("tokenizer.json") or not folder.find("merges.txt"),
+        f"{folder.name} has no tokenizer.json, and its merges.txt does not say how Qwen splits a text. "
+        "Load the tokenizer in transformers, and call save_pretrained to write that file.",
+    )
     tokenizer = load_tokenizer(folder.name, reading_rules=reading_rules)
     if reading_rules > 1:
         generation = text_of(as_path(path)) if (path := folder.find(GENERATION)) else None
@@ -105,8 +114,9 @@ def open_hf(folder: ModelFolder, settings: dict[str, Any], reading_rules: int) -
         shapes = {place.tensor: place.shape for part in places.values() for place in part.values()}
         tensors.expect(shapes, harmless=[_HEAD, *(name for name in tensors.names if name.endswith(_BUFFERS))])
         if config.tie_embeddings and _HEAD in tensors.names:
+            tables = _HEAD, places[None]["token_embedding"].tensor
             require(
-                np.array_equal(tensors.read(_HEAD), tensors.read(places[None]["token_embedding"].tensor)),
+                len({_digest(tensors.read_raw(table)) for table in tables}) == 1,
                 f"{folder.name} ties its embeddings, yet {_HEAD} differs from them. "
                 'Set "tie_word_embeddings" to false in its config.json.',
             )
@@ -115,11 +125,17 @@ def open_hf(folder: ModelFolder, settings: dict[str, Any], reading_rules: int) -
     def read(name: str, layer: int | None) -> np.ndarray:
         tensors, places = opened()
         place = places[layer][name]
-        weight = tensors.read(place.tensor)[..., place.columns]
+        weight = tensors.read_raw(place.tensor)[..., place.columns]
         weight = weight.T if place.transposed else weight[:V] if name in ("token_embedding", "head") else weight
         return weight if place.signs is None else weight * place.signs
 
-    return StoredModel(dataclasses.replace(config, vocab_size=V), tokenizer, read, start_id=tokenizer.start_id)
+    unpadded = dataclasses.replace(config, vocab_size=V)
+    return StoredModel(unpadded, tokenizer, AsFloat32(read), start_id=tokenizer.start_id)
+
+
+def _digest(table_VD: np.ndarray) -> tuple[str, ...]:
+    """To compare two tables, whatever their types, while holding one."""
+    return tuple(checksum(block.astype(np.float32)) for block in np.array_split(table_VD, 64))
 
 
 def _weight_files(folder: ModelFolder) -> list[str]:
@@ -158,7 +174,7 @@ def hf_settings(model: StoredModel) -> dict[str, Any]:
 
 
 def write_hf(model: StoredModel, folder: Path) -> None:
-    """Holds one shard of the weights at a time."""
+    """Holds one tensor at a time."""
     require(not model.quantization, "transformers cannot load these int8 weights. Use --format=gptjax for int8.")
     settings = hf_settings(model)
     write_json(folder / "config.json", settings | as_settings(model.measure))
@@ -175,16 +191,40 @@ def write_hf(model: StoredModel, folder: Path) -> None:
         shards[-1].append(layer)
         size, total = size + part_bytes, total + part_bytes
 
+    def weight(name: str, layer: int | None) -> np.ndarray:
+        place = places[layer][name]
+        if name not in model.specs(layer):
+            return np.zeros(place.shape, np.float32)[..., place.columns]
+        ours = np.asarray(model.read(name, layer), np.float32)
+        if (factor := mup_factor(model.config, name)) != 1 or place.signs is not None:
+            ours = ours * factor * (1 if place.signs is None else place.signs)
+        return ours.T if place.transposed else ours
+
+    def tensors(layer: int | None) -> Iterator[memoryview]:
+        at = places[layer]
+        assert model.specs(layer).keys() <= at.keys()
+        for tensor in dict.fromkeys(place.tensor for place in at.values()):
+            names = sorted((name for name in at if at[name].tensor == tensor), key=lambda n: at[n].columns.start or 0)
+            parts = (weight(name, layer) for name in names)
+            yield np.ascontiguousarray(np.hstack(list(parts)) if names[1:] else next(parts)).data
+
     files: dict[str, str] = {}
     for number, layers in enumerate(shards, 1):
-        tensors = {p.tensor: np.zeros(p.shape, np.float32) for layer in layers for p in places[layer].values()}
-        for layer in layers:
-            for name in model.specs(layer):
-                place, weight = places[layer][name], np.asarray(model.read(name, layer))
-                weight = weight * mup_factor(model.config, name) * (1 if place.signs is None else place.signs)
-                tensors[place.tensor][..., place.columns] = weight.T if place.transposed else weight
+        shapes = {place.tensor: place.shape for layer in layers for place in places[layer].values()}
         file = _WEIGHTS if len(shards) == 1 else f"model-{number:05}-of-{len(shards):05}.safetensors"
-        save_file(tensors, folder / file, metadata={"format": "pt"})
-        files |= dict.fromkeys(tensors, file)
+        with (folder / file).open("wb") as out:
+            out.write(_header(shapes))
+            for layer in layers:
+                out.writelines(tensors(layer))
+        files |= dict.fromkeys(shapes, file)
     if len(shards) > 1:
         write_json(folder / _INDEX, {"metadata": {"total_size": total}, "weight_map": files})
+
+
+def _header(shapes: dict[str, tuple[int, ...]]) -> bytes:
+    """What a safetensors file of these float32 tensors begins with. The library's writer needs them all at once."""
+    offsets = itertools.pairwise(itertools.accumulate((4 * math.prod(shape) for shape in shapes.values()), initial=0))
+    entries = {name: {"dtype": "F32", "shape": shapes[name], "data_offsets": next(offsets)} for name in shapes}
+    text = json.dumps({"__metadata__": {"format": "pt"}, **entries}).encode()
+    text += b" " * (-len(text) % 8)
+    return len(text).to_bytes(8, "little") + text

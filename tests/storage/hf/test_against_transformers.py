@@ -62,6 +62,8 @@ def load_there(transformers, folder):
         (LLAMA, NANOCHAT | {"qkv_bias": True, "head_dim": 64, "mup_base_width": 32}, "nanochat"),
         (CLASSIC, {"qkv_bias": True, "mup_base_width": 32}, "gpt2"),
         (LLAMA, {"qk_norm": True, "mup_base_width": 48}, "qwen3"),
+        (LLAMA, {"sliding_window": 5, "rope_factor": 4.0, "rope_original_context": 40}, "mistral"),
+        (LLAMA, {"sliding_window": 5, "window_pattern": "SL"}, "ministral"),
     ],
 )
 def test_each_switch_exports(transformers, tmp_path, config, changes, architecture):
