@@ -41,7 +41,9 @@ def run(args: argparse.Namespace) -> None:
         path = as_path(export.path)
         first, file = ("Download it, and run", path.name) if is_remote(path) else ("Run", export.path)
         if model.tokenizer.conventions.chat_template:
-            command = f"llama-cli -m {shlex.quote(file)}"
+            command = shlex.join(["llama-cli", "-m", file])
         else:
-            command = f"llama-completion -m {shlex.quote(file)} -p The -n {min(50, model.config.context_length // 2)}"
+            known = getattr(model.tokenizer, "characters", "The")  # llama.cpp aborts at any other.
+            prompt, count = "The" if set("The") <= set(known) else known[-1], min(50, model.config.context_length // 2)
+            command = shlex.join(["llama-completion", "-m", file, "-p", prompt, "-n", str(count)])
         console.note(f"{first} it in llama.cpp: {command}")

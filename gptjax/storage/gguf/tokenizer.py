@@ -1,7 +1,7 @@
 """Describes a tokenizer to llama.cpp, so that it gives the same ids there, or refuses it."""
 
+import contextlib
 import json
-import re
 from typing import Any
 
 from gptjax.data.tokenizers.kinds import (
@@ -59,6 +59,12 @@ def tokenizer_settings(tokenizer: Tokenizer, start_id: int | None) -> dict[str, 
         console.warn(f"a GGUF file names three end tokens, so llama.cpp may write on after {' and '.join(more)}.")
     settings |= {f"{key}_token_id": n for key, n in (special | {"padding": named["pad"]}).items() if n is not None}
     settings |= {"add_bos_token": start_id is not None, "add_eos_token": False}
+    if start_id is not None and _chat_opener(tokenizer) not in (
+        None,
+        start_id,
+    ):  # llama.cpp adds it to both or neither.
+        settings["add_bos_token"] = False
+        _warn_of_prompts(tokenizer.spell(start_id))
     template = {"tokenizer.chat_template": conventions.chat_template} if conventions.chat_template else {}
     return {f"tokenizer.ggml.{key}": value for key, value in settings.items()} | template
 
@@ -150,12 +156,23 @@ def _as_sentencepiece(
 
 def _marks_start(tokenizer: Tokenizer, scheme: str) -> bool:
     """llama.cpp puts a space at the start and after each special token, or nowhere. Metaspace does neither."""
-    if scheme == "first" and re.search("bos_token|<s>", tokenizer.conventions.chat_template or ""):
-        console.warn("in llama.cpp, chats get this tokenizer's ids, but a plain prompt needs a space before it.")
+    if scheme == "first" and _chat_opener(tokenizer) in tokenizer.named.values():
+        _warn_of_prompts("a space")
         return False
     if scheme != "never":
         console.warn("llama.cpp puts a space before a text that starts with one, and this tokenizer does not.")
     return scheme != "never"
+
+
+def _chat_opener(tokenizer: Tokenizer) -> int | None:
+    """The first token of a conversation, if there is a template that works."""
+    with contextlib.suppress(Error):
+        return next(iter(tokenizer.encode_chat([{"role": "user", "content": "Hello"}])), None)
+    return None
+
+
+def _warn_of_prompts(opening: str) -> None:
+    console.warn(f"in llama.cpp, chats get this model's own ids, but a plain prompt needs {opening} before it.")
 
 
 def _steps(stage: dict[str, Any] | None) -> list[dict[str, Any]]:

@@ -4,6 +4,7 @@ import argparse
 import dataclasses
 import io
 import json
+import re
 from pathlib import Path
 
 import numpy as np
@@ -190,3 +191,21 @@ def test_bytes_and_characters(tmp_path, kind):
         assert_same_ids(there, stored, texts)
         assert [there.ask("detokenize", tokens=tokenizer.encode(text))["content"] for text in texts] == texts
         assert there.greedy("Hello", 5, logit_bias=[[tokenizer.eos_id, 100]])["stop_type"] == "eos"
+
+
+@pytest.mark.parametrize(
+    "form, opening, lacking",
+    [("model", "{{ bos_token }}", None), ("normalizer", "", "<s>"), ("metaspace", "{{ bos_token }}", "a space")],
+)
+def test_a_borrowed_template(tmp_path, capsys, form, opening, lacking):
+    turns = "{% for m in messages %}{{ m.role + ': ' + m.content + eos_token }}{% endfor %}"
+    template = opening + turns + "{% if add_generation_prompt %}assistant:{% endif %}"
+    files = like_llama_2(form) | {"chat_template.jinja": template}
+    files["tokenizer_config.json"] = files.get("tokenizer_config.json", {}) | {"eos_token": "</s>"}
+    tokenizer = load_tokenizer(write(tmp_path / "lender", files))
+    stored = stored_model(LLAMA, tokenizer, tokenizer.start_id, num_layers=1)
+    with serving(export_model(stored, tmp_path / "a.gguf", "gguf").path) as there:
+        assert there.encode_chat(CHAT) == tokenizer.encode_chat(CHAT, add_generation_prompt=True)
+        prompt = {None: "Hello", "<s>": "<s>Hello", "a space": " Hello"}[lacking]
+        assert there.encode(prompt, specials=True) == [tokenizer.start_id, *tokenizer.encode("Hello")]
+    assert re.findall("a plain prompt needs (.*) before", capsys.readouterr().err) == [lacking] * bool(lacking)
