@@ -65,6 +65,7 @@ def whole_file_or_nothing(out: PathLike) -> Iterator[Path]:
     def require_vacant() -> None:
         require(not target.exists(), f"{out} already exists, and an export overwrites nothing. Name a new file.")
 
+    require(not os.fspath(out).endswith("/"), f"{out} names a folder, and this export is one file. Add its name.")
     require_vacant()
     local = None if is_remote(target) else Path(target).resolve()
     beside = Path(tempfile.gettempdir()) if local is None else local.parent

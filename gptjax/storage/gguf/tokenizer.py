@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import re
 from typing import Any
 
 from gptjax.data.tokenizers.kinds import (
@@ -17,6 +18,7 @@ from gptjax.system.errors import Error
 
 NORMAL, UNKNOWN, CONTROL, USER_DEFINED, UNUSED, BYTE = range(1, 7)  # SentencePiece numbers them alike.
 _BYTES = [f"<0x{byte:02X}>" for byte in range(256)]
+_CHAT = [{"role": role, "content": "Hello"} for role in ("user", "assistant", "user")]
 _WORDS = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|%s| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
 # llama.cpp has each way to split text built in, under a name. Here are the steps, and whether a word that is a token
 # is taken whole, whatever the merges would make of it.
@@ -38,15 +40,13 @@ def tokenizer_settings(tokenizer: Tokenizer, start_id: int | None) -> dict[str, 
         settings = _from_library(tokenizer)
     else:
         raise _refusal(tokenizer, "it has no tokenizer of this kind")
-    if settings.get("add_space_prefix") and USER_DEFINED in settings["token_type"]:
-        example = settings["tokens"][settings["token_type"].index(USER_DEFINED)]
-        console.warn(f"llama.cpp puts a space after each added token, such as {example!r}, where gptjax may not.")
     numbers = {token: number for number, token in enumerate(settings["tokens"])}
     if len(numbers) < tokenizer.vocab_size:
         raise _refusal(tokenizer, "two tokens have the same spelling there")
 
     # Where one is left out, llama.cpp assumes a number, and would end a text at some ordinary token.
-    conventions, ends = tokenizer.conventions, tokenizer.end_ids
+    conventions, foremost = tokenizer.conventions, (tokenizer.eos_id, tokenizer.turn_end_id)
+    ends = sorted(tokenizer.end_ids, key=lambda number: number not in foremost)
     if not ends and settings["model"] != "rwkv":
         raise Error(
             "llama.cpp needs an end token, and this model's tokenizer has none. Export with --format=gptjax, "
@@ -59,14 +59,32 @@ def tokenizer_settings(tokenizer: Tokenizer, start_id: int | None) -> dict[str, 
         console.warn(f"a GGUF file names three end tokens, so llama.cpp may write on after {' and '.join(more)}.")
     settings |= {f"{key}_token_id": n for key, n in (special | {"padding": named["pad"]}).items() if n is not None}
     settings |= {"add_bos_token": start_id is not None, "add_eos_token": False}
-    if start_id is not None and _chat_opener(tokenizer) not in (
-        None,
-        start_id,
-    ):  # llama.cpp adds it to both or neither.
-        settings["add_bos_token"] = False
-        _warn_of_prompts(tokenizer.spell(start_id))
+    with contextlib.suppress(Error):  # Without a template that works, there are only plain prompts.
+        settings |= _for_chats(tokenizer, settings)
+    if settings.get("add_space_prefix") and USER_DEFINED in settings["token_type"]:
+        example = settings["tokens"][settings["token_type"].index(USER_DEFINED)]
+        console.warn(f"llama.cpp puts a space after each added token, such as {example!r}, where gptjax may not.")
     template = {"tokenizer.chat_template": conventions.chat_template} if conventions.chat_template else {}
     return {f"tokenizer.ggml.{key}": value for key, value in settings.items()} | template
+
+
+def _for_chats(tokenizer: Tokenizer, settings: dict[str, Any]) -> dict[str, bool]:
+    """llama.cpp opens chats and plain prompts alike. Where this tokenizer does not, chats have their way."""
+    chat = tokenizer.chat_template.render(_CHAT)
+    ids, changes, lacking = tokenizer.encode_chat(_CHAT), {}, []
+    if settings["add_bos_token"] and ids[:1] != [settings["bos_token_id"]]:
+        changes["add_bos_token"] = False
+        lacking.append(tokenizer.spell(settings["bos_token_id"]))
+    if settings.get("add_space_prefix"):  # It puts that space after each marker too.
+        added = sum(settings["tokens"][n].count(SPACE_MARK) for n in ids) - len(re.findall("[ \u2581]", chat.text))
+        if added < sum(map(bool, chat.between())):
+            changes["add_space_prefix"] = False
+            lacking.append("a space")
+            if added:
+                console.warn("in llama.cpp, a chat lacks a space that this tokenizer adds, so an id or two differ.")
+    if lacking:
+        console.warn(f"the file is set up for chats. In llama.cpp, a plain prompt needs {' and '.join(lacking)} first.")
+    return changes
 
 
 def _refusal(tokenizer: Tokenizer, cause: str) -> Error:
@@ -141,7 +159,9 @@ def _as_sentencepiece(
         elif step["type"] == "Replace" and {step["pattern"].get("String"), step["content"]} == {SPACE_MARK, " "}:
             space = step["content"]
         elif step["type"] == "Metaspace" and step["replacement"] == SPACE_MARK and not step["split"]:
-            space, prefixed = SPACE_MARK, _marks_start(tokenizer, step["prepend_scheme"])
+            space, prefixed = SPACE_MARK, step["prepend_scheme"] != "never"
+            if prefixed and not tokenizer.conventions.chat_template:
+                console.warn("llama.cpp puts a space before a text that starts with one, and this tokenizer does not.")
         else:
             raise _refusal(tokenizer, f"it lacks this tokenizer's {step['type']} step")
     ranks = {left + right: rank for rank, (left, right) in reversed(list(enumerate(model["merges"])))}
@@ -152,27 +172,6 @@ def _as_sentencepiece(
     if SPACE_MARK not in tokens:
         raise _refusal(tokenizer, "it has no token for a space")
     return {"model": "llama", "tokens": tokens, "scores": scores, "token_type": types, "add_space_prefix": prefixed}
-
-
-def _marks_start(tokenizer: Tokenizer, scheme: str) -> bool:
-    """llama.cpp puts a space at the start and after each special token, or nowhere. Metaspace does neither."""
-    if scheme == "first" and _chat_opener(tokenizer) in tokenizer.named.values():
-        _warn_of_prompts("a space")
-        return False
-    if scheme != "never":
-        console.warn("llama.cpp puts a space before a text that starts with one, and this tokenizer does not.")
-    return scheme != "never"
-
-
-def _chat_opener(tokenizer: Tokenizer) -> int | None:
-    """The first token of a conversation, if there is a template that works."""
-    with contextlib.suppress(Error):
-        return next(iter(tokenizer.encode_chat([{"role": "user", "content": "Hello"}])), None)
-    return None
-
-
-def _warn_of_prompts(opening: str) -> None:
-    console.warn(f"in llama.cpp, chats get this model's own ids, but a plain prompt needs {opening} before it.")
 
 
 def _steps(stage: dict[str, Any] | None) -> list[dict[str, Any]]:

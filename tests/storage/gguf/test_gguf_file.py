@@ -161,6 +161,8 @@ def test_nothing_is_overwritten(tmp_path):
     for each, out in ((dataclasses.replace(model, read=read), "a.gguf"), (model, "a.gguf"), (model, ".")):
         with pytest.raises(gptjax.Error, match="overwrites nothing"):
             export_model(each, tmp_path / out, "gguf")
+    with pytest.raises(gptjax.Error, match="names a folder"):
+        export_model(model, f"{tmp_path}/new/", "gguf")
     assert snapshot(tmp_path) == {tmp_path / "a.gguf": b"mine"}
 
 
@@ -179,7 +181,9 @@ def test_a_bucket(bucket, tmp_path, monkeypatch):
 def test_the_command(unbroken, tmp_path, capsys):
     flags, out = ["export", f"--model={unbroken}", "--format=gguf"], tmp_path / "new/my model.gguf"
     assert main([*flags, f"--out={out}"]) == 0
-    assert f"llama-completion -m '{out}'" in capsys.readouterr().err
+    assert f"llama-completion -m '{out}' -p t -n 8" in capsys.readouterr().err
     assert main([*flags, f"--out={tmp_path}/b.gguf", "--quantize=int8", "--json"]) == 0
     size = json.loads(capsys.readouterr().out)["bytes"]
+    assert gptjax.load(unbroken).export(tmp_path / "c.gguf", format="gguf").bytes == out.stat().st_size
+    assert (tmp_path / "c.gguf").read_bytes() == out.read_bytes()
     assert size == (tmp_path / "b.gguf").stat().st_size < out.stat().st_size

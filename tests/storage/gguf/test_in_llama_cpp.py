@@ -5,12 +5,14 @@ import dataclasses
 import io
 import json
 import re
+import string
 from pathlib import Path
 
 import numpy as np
 import pytest
 import sentencepiece
 import tokenizers
+from hub import require_hub
 from lenders import write
 from llama_server import serving
 from small_models import CLASSIC, LLAMA, next_log_probs, random_text, stored_model
@@ -19,6 +21,7 @@ from tokenizers import normalizers, pre_tokenizers
 import gptjax
 from gptjax.data import load_tokenizer
 from gptjax.data.tokenizers.kinds import ByteTokenizer, CharTokenizer
+from gptjax.data.tokenizers.tuning import for_chats
 from gptjax.inference import LanguageModel
 from gptjax.storage.models import export_model, open_model
 
@@ -54,6 +57,7 @@ def test_a_random_model(tmp_path, family):
         assert quantize or tokens == ours.argmax(axis=-1).tolist()
 
 
+GPT2, INSTRUCT = "openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"
 TEXT = Path(argparse.__file__).read_text()[:40_000]
 AWKWARD = [
     "Hello, world! It's 12345678 o'clock; I'LL pay $3.50.",
@@ -77,23 +81,33 @@ def assert_same_ids(there, stored, texts=AWKWARD):
     assert [there.encode(text) for text in texts] == [start + stored.tokenizer.encode(text) for text in texts]
 
 
-def test_gpt2(tmp_path):
-    stored, prompt = open_model("openai-community/gpt2"), "The capital of France is"
+def assert_same_chat(there, tokenizer):
+    assert there.encode_chat(CHAT) == tokenizer.encode_chat(CHAT, add_generation_prompt=True)
+
+
+def test_gpt2_with_the_simple_template(tmp_path):
+    require_hub(GPT2)
+    stored, prompt = open_model(GPT2), "The capital of France is"
+    stored = dataclasses.replace(stored, tokenizer=for_chats(stored.tokenizer))
     with serving(export_model(stored, tmp_path / "a.gguf", "gguf").path) as there:
         assert_same_ids(there, stored)
+        assert_same_chat(there, stored.tokenizer)
         assert there.greedy(prompt, 20)["content"] == LanguageModel(stored).generate(prompt, 20, temperature=0)
+        assert there.greedy(prompt, 5, logit_bias=[[stored.tokenizer.turn_end_id, 100]])["stop_type"] == "eos"
+    (tmp_path / "a.gguf").unlink()
 
 
 def test_a_chat_model(tmp_path):
     """llama.cpp's int8 also rounds the activations, which can decide a close call. Counting has none."""
-    stored = open_model("HuggingFaceTB/SmolLM2-135M-Instruct")
+    require_hub(INSTRUCT)
+    stored = open_model(INSTRUCT)
     lm, tokenizer = LanguageModel(stored), stored.tokenizer
     for quantize, question, ending in ((None, "What is the capital of France?", "stop"), ("int8", COUNT, "length")):
         messages = [{"role": "user", "content": question}]
         prompt = tokenizer.encode_chat(messages, add_generation_prompt=True)
         with serving(export_model(stored, tmp_path / "a.gguf", "gguf", quantize).path) as there:
             assert_same_ids(there, stored)
-            assert there.encode_chat(CHAT) == tokenizer.encode_chat(CHAT, add_generation_prompt=True)
+            assert_same_chat(there, tokenizer)
             tokens = there.greedy(prompt, 32)["tokens"]
             reply = there.ask("v1/chat/completions", messages=messages, temperature=0, max_tokens=32)["choices"][0]
         (tmp_path / "a.gguf").unlink()
@@ -104,18 +118,24 @@ def test_a_chat_model(tmp_path):
 
 
 @pytest.mark.parametrize("blocks", ["gpt2", "tiny"])
-def test_a_model_trained_here(train, tmp_path, blocks):
-    (tmp_path / "code.txt").write_text(TEXT)
+def test_a_model_trained_here_on_chats(train, tmp_path, blocks):
+    questions, answer = [line[-16:] for line in TEXT.splitlines() if line.strip()], "I am  a small model."
+    chats = [[{"role": "user", "content": text}, {"role": "assistant", "content": answer}] for text in questions]
+    write(tmp_path, {"chats.jsonl": "\n".join(json.dumps({"messages": chat}) for chat in chats)})
     shape = dict(gptjax.load_config("tiny").model) if blocks == "tiny" else {}
-    shape |= {"d_model": 32, "context_length": 32}
+    shape |= {"d_model": 32, "context_length": 64}
     settings = {f"model__{key}": value for key, value in shape.items() if key != "vocab_size"}
-    settings |= {"data__source": str(tmp_path / "code.txt"), "data__tokenizer": "bpe", "data__vocab_size": 600}
-    train(tmp_path / "run", train__steps=100, optimizer__learning_rate=0.01, train__eval_every=100, **settings)
-    lm, prompts = gptjax.load(tmp_path / "run"), ["    def __init__(self", "        return"]
-    with serving(lm.export(tmp_path / "a.gguf", format="gguf").path) as there:
-        assert_same_ids(there, open_model(tmp_path / "run"), [*AWKWARD, TEXT])
-        theirs = [there.greedy(prompt, 12)["content"] for prompt in prompts]
-    assert theirs == lm.generate(prompts, 12, temperature=0) and "".join(theirs).strip()
+    settings |= {"data__source": str(tmp_path / "chats.jsonl"), "data__tokenizer": "bpe", "data__vocab_size": 600}
+    train(tmp_path / "run", train__steps=60, optimizer__learning_rate=0.02, train__eval_every=60, **settings)
+    lm, stored, prompts = gptjax.load(tmp_path / "run"), open_model(tmp_path / "run"), ["Assistant:\n", "I am"]
+    for quantize in (None, "int8"):
+        with serving(export_model(stored, tmp_path / f"{quantize}.gguf", "gguf", quantize).path) as there:
+            assert_same_ids(there, stored, [*AWKWARD, TEXT])
+            assert_same_chat(there, lm.tokenizer)
+            theirs = [there.greedy(prompt, 12)["content"] for prompt in prompts]
+            reply = there.ask("v1/chat/completions", messages=chats[0][:1], temperature=0)["choices"][0]
+        assert theirs == lm.generate(prompts, 12, temperature=0)
+        assert (reply["message"]["content"], reply["finish_reason"]) == (answer, "stop")
 
 
 def split_by(digits, whole_words=False, cleaning=None):
@@ -184,11 +204,12 @@ def test_a_borrowed_tokenizer(tmp_path, capsys, name):
 
 @pytest.mark.parametrize("kind", ["byte", "char"])
 def test_bytes_and_characters(tmp_path, kind):
-    texts = [*AWKWARD, "\0 \u2581 <en"]
+    texts = [*AWKWARD, "\0 \u2581 <en", string.ascii_letters]
     tokenizer = ByteTokenizer() if kind == "byte" else CharTokenizer("".join(sorted(set("".join(texts)))), eos=True)
-    stored = stored_model(LLAMA, tokenizer, num_layers=1)
+    stored = stored_model(LLAMA, for_chats(tokenizer), num_layers=1)
     with serving(export_model(stored, tmp_path / "a.gguf", "gguf").path) as there:
         assert_same_ids(there, stored, texts)
+        assert_same_chat(there, stored.tokenizer)
         assert [there.ask("detokenize", tokens=tokenizer.encode(text))["content"] for text in texts] == texts
         assert there.greedy("Hello", 5, logit_bias=[[tokenizer.eos_id, 100]])["stop_type"] == "eos"
 
@@ -205,7 +226,7 @@ def test_a_borrowed_template(tmp_path, capsys, form, opening, lacking):
     tokenizer = load_tokenizer(write(tmp_path / "lender", files))
     stored = stored_model(LLAMA, tokenizer, tokenizer.start_id, num_layers=1)
     with serving(export_model(stored, tmp_path / "a.gguf", "gguf").path) as there:
-        assert there.encode_chat(CHAT) == tokenizer.encode_chat(CHAT, add_generation_prompt=True)
+        assert_same_chat(there, tokenizer)
         prompt = {None: "Hello", "<s>": "<s>Hello", "a space": " Hello"}[lacking]
         assert there.encode(prompt, specials=True) == [tokenizer.start_id, *tokenizer.encode("Hello")]
-    assert re.findall("a plain prompt needs (.*) before", capsys.readouterr().err) == [lacking] * bool(lacking)
+    assert re.findall("a plain prompt needs (.*) first", capsys.readouterr().err) == [lacking] * bool(lacking)
