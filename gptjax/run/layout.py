@@ -18,9 +18,11 @@ from gptjax.run.mesh import mesh_shape, usable_meshes
 from gptjax.system import console, hosts
 from gptjax.system.errors import Error
 from gptjax.system.hardware import chip_of
+from gptjax.training.trainable import lora_rank
 
 # Beyond this many tokens a pass, a larger microbatch takes memory and gains little speed.
 _ENOUGH_TOKENS = {"cpu": 4096, "gpu": 32_768, "tpu": 32_768}
+_ENOUGH_FOR_LORA = _ENOUGH_TOKENS | {"cpu": 512}  # Its gradient is so small that more passes cost next to nothing.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -133,7 +135,8 @@ class Layouts:
         """The largest microbatch that divides a device's share; if it may be `lowered`, the largest that fits."""
         config, platform = self.config, self.devices.example.platform
         share = config.train.batch_size // (mesh[0] * mesh[1])
-        most = most or max(1, _ENOUGH_TOKENS.get(platform, 1) // config.sequence_length)
+        enough = _ENOUGH_FOR_LORA if lora_rank(config) else _ENOUGH_TOKENS
+        most = most or max(1, enough.get(platform, 1) // config.sequence_length)
         for size in reversed(divisors(share, most)):
             memory = estimate_memory(self.blueprint, platform, self.kernel, mesh, size, remat)
             layout = Layout(mesh, size, remat, {use: amount for use, amount in memory.items() if amount})
