@@ -18,7 +18,8 @@ def tune(config: Any, rates: list[float]) -> tuple[Any, list[float]]:
     train, adam = config.train, config.optimizer
     torch.manual_seed(config.seed)
     model = transformers.AutoModelForCausalLM.from_pretrained(train.init_from, dtype=torch.float32)
-    lora = peft.LoraConfig(r=train.lora_rank, lora_alpha=train.lora_alpha, target_modules="all-linear")
+    matrices = {"target_modules": "all-linear", "fan_in_fan_out": model.config.model_type == "gpt2"}
+    lora = peft.LoraConfig(r=train.lora_rank, lora_alpha=train.lora_alpha, **matrices)
     model = peft.get_peft_model(model, lora).eval()  # Which leaves GPT-2's dropout off, as it is in the run.
     weights = [weight for weight in model.parameters() if weight.requires_grad]
     optimizer = torch.optim.AdamW(weights, 0, (adam.beta1, adam.beta2), adam.epsilon, adam.weight_decay)

@@ -123,7 +123,7 @@ class TrainConfig(Extensible):
     """Only so many examples of each of `eval_tasks`. Unset: all."""
     lora_rank: int | None = None
     """LoRA: each matrix of `init_from` that `trainable` names trains two factors of this rank. Unset or 0: off."""
-    lora_alpha: float = 16.0
+    lora_alpha: float = 32.0
     """The product of LoRA's factors is multiplied by `lora_alpha / lora_rank`."""
     epochs: float | None = None
     """So many passes over the training data. It takes the place of `steps`."""
