@@ -16,6 +16,7 @@ from gptjax.ops.int8 import Int8
 
 LONGEST_BURST = 16  # Tokens that the loop makes before the host looks at them.
 CACHED_TOKENS = 2048  # A batch's cache is at least this large, so that lengths below it share one program.
+LONG_PIECE = 256  # A CPU repacks each matrix for each piece of a prefill, so these go faster than pieces of 64.
 
 
 class Decoder:
@@ -84,7 +85,7 @@ class Decoder:
     def trace(self, sampler: Sampler) -> list[jax.stages.Traced]:
         """The prefill and the burst that `run` launches, to be lowered for any device. The weights may be shapes."""
         caches = _empty.eval_shape(self._model, len(self._windows), self._slots)
-        calls = self._piece(caches, 0), self._burst(caches, sampler, 0, 0, 1)
+        calls = self._piece(caches, 0, self._piece_length), self._burst(caches, sampler, 0, 0, 1)
         return [function.trace(*arguments) for function, *arguments in calls]
 
     def _take_over(self, earlier: "Decoder") -> None:
@@ -121,19 +122,23 @@ class Decoder:
         chooser = sampler.without_branches() if self._platform == "gpu" else sampler
         return decode, self._model, self._params, caches, rows, chooser, count, steps, self._ends_E
 
-    def _piece(self, caches: Caches, start: int) -> tuple:
+    def _piece(self, caches: Caches, start: int, length: int) -> tuple:
         """The program that caches a piece of all but each row's last token, and its arguments. Padding is -1."""
-        tokens_BT = np.full((len(self._windows), self._piece_length), -1, np.int32)
+        tokens_BT = np.full((len(self._windows), length), -1, np.int32)
         for row, window in enumerate(self._windows):
-            piece = window[start : min(start + self._piece_length, len(window) - 1)]
+            piece = window[start : min(start + length, len(window) - 1)]
             tokens_BT[row, : len(piece)] = piece
         return program(_prefill, on_cpu(self._model, "a few rows")), self._model, self._params, tokens_BT, start, caches
 
     def _prefill(self) -> None:
         """What is not cached yet, in pieces of one shape. Decoding overwrites the keys and values of their padding."""
         first, self._cached = len(self._cached), self._surviving(self._cached)
-        for start in range(first, max(map(len, self._windows)) - 1, self._piece_length):
-            prefill, *arguments = self._piece(self._caches, start)
+        end, length = max(map(len, self._windows)) - 1, max(self._piece_length, LONG_PIECE // len(self._windows))
+        padding = (first - end) % length
+        if 3 * padding > end - first or end + padding > self._slots:  # It would eat the gain, or overhang the cache.
+            length = self._piece_length
+        for start in range(first, end, length):
+            prefill, *arguments = self._piece(self._caches, start, length)
             self._caches = prefill(*arguments)
 
 

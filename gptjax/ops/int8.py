@@ -9,8 +9,10 @@ import numpy as np
 
 from gptjax.ops import one_row
 from gptjax.ops.one_row import Array
+from gptjax.system import xla_bytes
 
-MOST_INTEGER_ROWS = 128  # Beyond, converting the matrix to float32 costs little beside the product.
+# Beyond, converting the matrix to float32 costs little beside the product.
+MOST_INTEGER_ROWS = 256 if xla_bytes.HAS_VNNI else 128
 _ROWS_AT_ONCE = 2048  # Bounds the temporary arrays of quantizing an embedding.
 
 
@@ -100,5 +102,6 @@ def _integer_product(x_NI: jax.Array, values_OI: Array) -> jax.Array:
     unit_N1 = jnp.maximum(jnp.abs(x_NI).max(axis=-1, keepdims=True), 1e-30) / 127
     high_NI = jnp.rint(x_NI / unit_N1)
     digits = jnp.concatenate([high_NI, jnp.rint((x_NI / unit_N1 - high_NI) * 254)]).astype(jnp.int8)
-    high_NO, low_NO = jnp.split(jnp.einsum("ni,oi->no", digits, values_OI, preferred_element_type=jnp.int32), 2)
+    multiply = xla_bytes.unsigned_product if xla_bytes.HAS_VNNI else xla_bytes.signed_product
+    high_NO, low_NO = jnp.split(multiply(digits, values_OI), 2)
     return (high_NO + low_NO / 254) * unit_N1
