@@ -1,12 +1,14 @@
-"""Times gptjax's greedy decoding of GPT-2 on the CPU beside transformers and CTranslate2.
+"""Times gptjax's greedy decoding of GPT-2 on the CPU beside transformers, CTranslate2 and llama.cpp.
 
 Every side has the same threads, allocator setting and prompts, and loads the model from a local folder in its own
 format. Each lives in its own process, and they take turns, so that a noisy machine slows all alike.
+llama.cpp is timed by its own benchmark, on random tokens, which leaves out tokenizing and choosing a token.
 """
 
 import argparse
 import json
 import os
+import re
 import resource
 import statistics
 import subprocess
@@ -19,11 +21,22 @@ import gptjax
 
 MODEL = "openai-community/gpt2"
 THREADS = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()  # XLA takes them all.
+CPU = Path("/proc/cpuinfo")
 WORDS = "the old river ran past a small town where people came to trade and to hear news".split()  # noqa: SIM905
 SHORT_PROMPT, LONG_PROMPT = 16, 512
 NEW_TOKENS = {1: 64, 8: 32}  # By batch size.
-SIDES = ("gptjax-float32", "transformers-float32", "ctranslate2-float32", "gptjax-int8", "ctranslate2-int8")
-RIVALS = (("gptjax-float32", "transformers-float32"), ("gptjax-int8", "ctranslate2-int8"))
+RIVALS = {
+    "gptjax-float32": ("transformers-float32", "ctranslate2-float32"),
+    "gptjax-int8": ("ctranslate2-int8", "llama.cpp-int8"),
+}
+SIDES = [side for ours, rivals in RIVALS.items() for side in (ours, *rivals)]
+# What Intel's MKL asks before it uses its fast code: the names differ between its versions.
+AS_INTEL = """
+int mkl_serv_intel_cpu_true() { return 1; }
+void *mkl_serv_get_cpu_true() { return mkl_serv_intel_cpu_true; }
+void *mkl_serv_get_cpu() { return mkl_serv_intel_cpu_true; }
+int mkl_serv_intel_cpu() { return 1; }
+"""
 
 
 def prompts(rows, length):
@@ -76,12 +89,19 @@ def load_ctranslate2(folder, dtype):
 def convert(folder):
     from ctranslate2.converters import TransformersConverter
 
+    from gptjax.storage.models import export_model, open_model
+
     lm = gptjax.load(MODEL)
     lm.export(folder / "hf", format="hf")
     lm.export(folder / "gptjax-float32")
     lm.quantize().export(folder / "gptjax-int8")
+    export_model(open_model(MODEL), folder / "llama.cpp-int8.gguf", "gguf", "int8")
     for dtype in ("float32", "int8"):
         TransformersConverter(MODEL).convert(str(folder / f"ctranslate2-{dtype}"), quantization=dtype)
+
+
+def peak_bytes(usage):
+    return usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024)
 
 
 def serve(side, folder):
@@ -95,7 +115,7 @@ def serve(side, folder):
         start = time.perf_counter()
         texts = generate(prompts(rows, length), count)
         seconds = time.perf_counter() - start
-        peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+        peak = peak_bytes(resource.getrusage(resource.RUSAGE_SELF))
         print(json.dumps({"seconds": seconds, "peak": peak, "texts": texts}), flush=True)
 
 
@@ -121,6 +141,9 @@ class Worker:
         print(json.dumps([rows, length, count]), file=self.process.stdin, flush=True)
         return json.loads(self.process.stdout.readline())
 
+    def close(self):
+        self.process.communicate()
+
     def decode(self, rows):
         """Tokens a second after the first, whose time is the prompt's."""
         first, whole = (self.ask(rows, SHORT_PROMPT, count)["seconds"] for count in (1, 1 + NEW_TOKENS[rows]))
@@ -128,6 +151,46 @@ class Worker:
 
     def prefill(self):
         return LONG_PROMPT / self.ask(1, LONG_PROMPT, 1)["seconds"]
+
+
+class LlamaCpp:
+    """The same measures, each by a run of `llama-batched-bench`."""
+
+    def __init__(self, side, folder, *_):
+        self.file, start = folder / f"{side}.gguf", time.perf_counter()
+        self.ask(1, SHORT_PROMPT, 1, runs=1)
+        self.cold_start = time.perf_counter() - start
+
+    def ask(self, rows, length, count, runs=2):
+        """The last run counts, so that it is as warm as the other sides."""
+        options = {"-m": self.file, "-t": THREADS, "-ngl": 0, "-c": 1024, "--output-format": "jsonl"}
+        options |= {"-npl": rows, "-npp": ",".join([str(length)] * runs), "-ntg": count - 1}
+        command = ["llama-batched-bench", *(str(word) for option in options.items() for word in option)]
+        with tempfile.TemporaryFile("w+") as log, subprocess.Popen(command, stdout=log, stderr=log) as process:
+            _, status, usage = os.wait4(process.pid, 0)
+            log.seek(0)
+            output = log.read()
+        assert status == 0, output
+        prompt, decoding = (float(re.findall(rf'"{key}": ([\d.]+)', output)[-1]) for key in ("t_pp", "t_tg"))
+        return {"prompt": prompt, "decoding": decoding, "peak": peak_bytes(usage)}
+
+    def close(self):
+        """No process outlives a request."""
+
+    def decode(self, rows):
+        return rows * NEW_TOKENS[rows] / self.ask(rows, SHORT_PROMPT, 1 + NEW_TOKENS[rows])["decoding"]
+
+    def prefill(self):
+        return LONG_PROMPT / self.ask(1, LONG_PROMPT, 1)["prompt"]
+
+
+def pass_for_intel(scratch):
+    """PyTorch and CTranslate2 multiply by MKL, which holds back on AMD's processors. That would flatter gptjax."""
+    subprocess.run(
+        ["cc", "-shared", "-fPIC", "-xc", "-", "-o", scratch / "intel.so"], input=AS_INTEL.encode(), check=True
+    )
+    os.environ.update(LD_PRELOAD=str(scratch / "intel.so"), CT2_USE_MKL="1")
+    print("MKL is told that this processor is Intel's")
 
 
 def take_turns(workers, measure, rounds):
@@ -147,7 +210,7 @@ def report(title, results):
     print(title)
     for side, speeds in results.items():
         print(f"  {side:21} {spread(speeds, 1)}")
-    for ours, theirs in RIVALS:
+    for ours, theirs in ((ours, theirs) for ours, rivals in RIVALS.items() for theirs in rivals):
         if ours in results and theirs in results:
             ratios = [a / b for a, b in zip(results[ours], results[theirs], strict=True)]
             print(f"  {ours} is {spread(ratios, 2)} times as fast as {theirs}", flush=True)
@@ -159,23 +222,26 @@ def compare(args, folder, scratch):
     print("Seconds from the start of a process to its first token, and peak memory at batch 1")
     for side in args.sides.split(","):
         cache, uncompiled = str(scratch / f"cache-{side}"), ""
-        first = Worker(side, folder, args.python, cache)  # Also brings the files into memory, for every side alike.
-        first.process.communicate()
+        start = LlamaCpp if side.startswith("llama.cpp") else Worker
+        first = start(side, folder, args.python, cache)  # Also brings the files into memory, for every side alike.
+        first.close()
         if side.startswith("gptjax"):
             uncompiled = f"  ({first.cold_start:.1f} s before anything was compiled)"
-        workers[side] = worker = Worker(side, folder, args.python, cache)
+        workers[side] = worker = start(side, folder, args.python, cache)
         peak = worker.ask(1, SHORT_PROMPT, 8)["peak"]
         print(f"  {side:21} {worker.cold_start:4.1f} s {peak / 1e6:6,.0f} MB{uncompiled}", flush=True)
 
-    texts = {side: worker.ask(8, SHORT_PROMPT, 8)["texts"] for side, worker in workers.items()}
+    texts = {side: worker.ask(8, SHORT_PROMPT, 8).get("texts") for side, worker in workers.items()}
     exact = [texts[side] for side in workers if side.endswith("float32")]
     assert all(text == exact[0] for text in exact), f"The float32 sides disagree: {texts}"
     for rows, count in NEW_TOKENS.items():
         results = take_turns(workers, lambda worker, rows=rows: worker.decode(rows), args.rounds)
         report(f"Decoding {count} tokens at batch {rows}, tokens a second", results)
-    report(f"Prefill of {LONG_PROMPT} tokens, tokens a second", take_turns(workers, Worker.prefill, args.rounds))
+    take_turns(workers, lambda worker: worker.prefill(), 1)  # A long prompt has a program of its own.
+    results = take_turns(workers, lambda worker: worker.prefill(), args.rounds)
+    report(f"Prefill of {LONG_PROMPT} tokens, tokens a second", results)
     for worker in workers.values():
-        worker.process.communicate()
+        worker.close()
 
 
 if __name__ == "__main__":
@@ -184,6 +250,7 @@ if __name__ == "__main__":
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--python", default=sys.executable, help="the interpreter for gptjax, to try another JAX")
     parser.add_argument("--models", type=Path, help="keep the converted models in this folder, for the next run")
+    parser.add_argument("--stock-mkl", action="store_true", help="on AMD's processors, leave the peers slow")
     parser.add_argument("--serve", choices=(*SIDES, "convert"), help=argparse.SUPPRESS)
     args = parser.parse_args()
     if args.serve == "convert":
@@ -195,4 +262,6 @@ if __name__ == "__main__":
             folder = args.models or Path(scratch, "models")
             if not folder.exists():  # In its own process, since a child inherits its parent's peak memory.
                 subprocess.run([sys.executable, __file__, "--serve=convert", f"--models={folder}"], check=True)
+            if not args.stock_mkl and CPU.exists() and "AuthenticAMD" in CPU.read_text():
+                pass_for_intel(Path(scratch))
             compare(args, folder, Path(scratch))

@@ -99,6 +99,7 @@ def _times_values(x_NI: jax.Array, w: Int8, dtype: np.dtype) -> jax.Array:
 
 def _integer_product(x_NI: jax.Array, values_OI: Array) -> jax.Array:
     """Writes each activation as two int8 digits. With only one, an outlier would round the others to zero."""
+    x_NI = jax.lax.optimization_barrier(x_NI)  # Or the work that made it would be redone for each digit.
     unit_N1 = jnp.maximum(jnp.abs(x_NI).max(axis=-1, keepdims=True), 1e-30) / 127
     high_NI = jnp.rint(x_NI / unit_N1)
     digits = jnp.concatenate([high_NI, jnp.rint((x_NI / unit_N1 - high_NI) * 254)]).astype(jnp.int8)

@@ -13,6 +13,8 @@ from safetensors import safe_open
 
 import gptjax
 from gptjax.data import TrainLoader, load_tokenizer
+from gptjax.inference.decoding import Decoder
+from gptjax.inference.programs import program
 from gptjax.inference.scoring import Window, score_groups
 
 pytestmark = [pytest.mark.slow, pytest.mark.optimized]
@@ -27,6 +29,7 @@ FINGERPRINTS = {
 PROMPTS = ["Alan Turing theorized that computers would one day become", "The meaning of life is", "def fibonacci(n):\n"]
 PARAMETERS = {GPT2: 124_439_808, SMOLLM: 134_515_008}
 LOSSES = {GPT2: 3.17647, SMOLLM: 2.71349}
+BATCH_LOSSES = {GPT2: 3.77078, SMOLLM: 3.11059}  # Of the first 2,048 tokens, as eight rows.
 GREEDY = {
     GPT2: [
         " the most powerful machines on the planet.\n\nThe computer is a machine that can perform complex "
@@ -107,6 +110,35 @@ def test_int8(tmp_path, data_file):
     lm = gptjax.load(tmp_path)
     assert wikitext_loss(lm, data_file) <= LOSSES[GPT2] + 0.01
     assert lm.generate(PROMPTS, 24, temperature=0) == [lm.generate(prompt, 24, temperature=0) for prompt in PROMPTS]
+
+
+def decoding_loss(lm, tokens_BT):
+    """One token of each row at a time, through the cache, compiled as a batch's decoding is."""
+
+    def losses(model, params, tokens_BT):
+        def step(caches, at):
+            positions_B1 = jax.numpy.full((len(tokens_BT), 1), at)
+            x_B1D, head, caches = model.forward(
+                params, tokens_BT[:, at, None], positions_BT=positions_B1, caches=caches
+            )
+            return caches, -jax.nn.log_softmax(head.logits(x_B1D)[:, 0])[
+                np.arange(len(tokens_BT)), tokens_BT[:, at + 1]
+            ]
+
+        with model.execution.precision_scope():
+            return jax.lax.scan(step, model.empty_caches(*tokens_BT.shape), np.arange(tokens_BT.shape[1] - 1))[1]
+
+    params = Decoder(lm.model, lm.params, tokens_BT.tolist(), 0)._params
+    return np.asarray(program(losses, "a few rows")(lm.model, params, tokens_BT)).mean(dtype=np.float64)
+
+
+@pytest.mark.parametrize("name", [GPT2, SMOLLM])
+def test_int8_decoding_at_batch_8_keeps_the_loss(name, data_file):
+    """Scoring converts the weights, but here the activations are rounded too, and SmolLM2's have outliers."""
+    require_hub(name)
+    lm = gptjax.load(name, quantize="int8")
+    tokens = lm.tokenizer.encode(data_file("wikitext2_test.txt").read_text("utf-8")[:40_000])
+    assert decoding_loss(lm, np.int32(tokens[: 8 * 256]).reshape(8, -1)) == pytest.approx(BATCH_LOSSES[name], abs=0.01)
 
 
 def test_loading_needs_no_pytorch():

@@ -6,6 +6,7 @@ import pytest
 
 from gptjax.ops import int8
 from gptjax.ops.linear import embed, project
+from gptjax.system import xla_bytes
 from gptjax.system.xla_options import CPU_INFERENCE
 
 pytestmark = pytest.mark.optimized
@@ -28,6 +29,31 @@ def test_every_form_of_the_product(rows, w):
         for laid_out in (w, w.in_slabs()):
             y = jax.jit(product, compiler_options=CPU_INFERENCE["one row"])(x, laid_out)
             assert (np.abs(y - expected) <= 3e-4 * np.abs(expected).max(axis=-1, keepdims=True)).all()
+
+
+@pytest.mark.parametrize("tuning", CPU_INFERENCE)
+def test_both_products_of_bytes_are_exact(tuning):
+    """Also at the extremes, where instructions that add pairs in 16 bits would saturate."""
+    x, w = (RNG.integers(-128, 128, (rows, 3075), np.int8) for rows in (16, 70))
+    x[0], x[1], w[0], w[1] = 127, -128, 127, -128
+    for product in (xla_bytes.signed_product, xla_bytes.unsigned_product):
+        assert np.array_equal(jax.jit(product, compiler_options=CPU_INFERENCE[tuning])(x, w), np.int64(x) @ w.T)
+
+
+def test_xla_hands_the_mixed_bytes_to_its_library():
+    """If it widened them instead, the numbers would be right and the product many times slower."""
+    x, w = np.zeros((16, 768), np.int8), np.zeros((256, 768), np.int8)
+    product = jax.jit(xla_bytes.unsigned_product, compiler_options=CPU_INFERENCE["a few rows"])
+    text = product.lower(x, w).compile().as_text()
+    assert "ynn" in text and "u8[17,768]" in text and "s32[256,768]" not in text
+
+
+@pytest.mark.parametrize("vnni", [False, True])
+def test_the_integer_form_on_either_kind_of_processor_and_under_vmap(vnni, monkeypatch):
+    monkeypatch.setattr(xla_bytes, "HAS_VNNI", vnni)
+    x, w = TABLE[:6].reshape(2, 3, -1), int8.quantize_matrix(TABLE.T).values
+    y, expected = jax.vmap(lambda x: int8._integer_product(x, w))(x), np.float64(x) @ w.T
+    np.testing.assert_allclose(y, expected, atol=1e-4 * np.abs(expected).max())
 
 
 @pytest.mark.parametrize("inputs", [192, 24, 7])
