@@ -97,12 +97,17 @@ def _times_values(x_NI: jax.Array, w: Int8, dtype: np.dtype) -> jax.Array:
     return jax.lax.platform_dependent(cpu=on_cpu, default=converted)
 
 
+@jax.custom_jvp
 def _integer_product(x_NI: jax.Array, values_OI: Array) -> jax.Array:
     """Writes each activation as two int8 digits. With only one, an outlier would round the others to zero."""
     x_NI = jax.lax.optimization_barrier(x_NI)  # Or the work that made it would be redone for each digit.
     unit_N1 = jnp.maximum(jnp.abs(x_NI).max(axis=-1, keepdims=True), 1e-30) / 127
     high_NI = jnp.rint(x_NI / unit_N1)
     digits = jnp.concatenate([high_NI, jnp.rint((x_NI / unit_N1 - high_NI) * 254)]).astype(jnp.int8)
-    multiply = xla_bytes.unsigned_product if xla_bytes.HAS_VNNI else xla_bytes.signed_product
+    multiply = xla_bytes.vnni_product if xla_bytes.HAS_VNNI else xla_bytes.plain_product
     high_NO, low_NO = jnp.split(multiply(digits, values_OI), 2)
     return (high_NO + low_NO / 254) * unit_N1
+
+
+# Rounding has no slope, so the derivative is the exact product's.
+_integer_product.defjvps(lambda d_NI, _, x_NI, values_OI: d_NI @ values_OI.T.astype(jnp.float32), None)

@@ -18,12 +18,12 @@ _CPU = Path("/proc/cpuinfo")
 HAS_VNNI = _CPU.exists() and "avx512_vnni" in _CPU.read_text()  # Without, XLA multiplies mixed bytes one at a time.
 
 
-def signed_product(x_NI: jax.Array, w_OI: Any) -> jax.Array:
+def plain_product(x_NI: jax.Array, w_OI: Any) -> jax.Array:
     return jnp.einsum("ni,oi->no", x_NI, w_OI, preferred_element_type=jnp.int32)
 
 
 @jax.custom_batching.sequential_vmap
-def unsigned_product(x_NI: jax.Array, w_OI: Any) -> jax.Array:
+def vnni_product(x_NI: jax.Array, w_OI: Any) -> jax.Array:
     """The very same numbers. `x` is raised by 128, and a row of zeros, raised too, tells what that added."""
     raised_NI = jax.lax.bitcast_convert_type(jnp.pad(x_NI, ((0, 1), (0, 0))), jnp.uint8) ^ 128
     y_NO = _MIXED.bind(raised_NI, w_OI)
@@ -36,5 +36,6 @@ def _lower(context: Any, x_NI: Any, w_OI: Any) -> list:
 
 
 _MIXED = Primitive("unsigned_times_signed")
+_MIXED.def_impl(plain_product)
 _MIXED.def_abstract_eval(lambda x_NI, w_OI: x_NI.update(shape=(x_NI.shape[0], w_OI.shape[0]), dtype=jnp.dtype("int32")))
 mlir.register_lowering(_MIXED, _lower)

@@ -36,14 +36,14 @@ def test_both_products_of_bytes_are_exact(tuning):
     """Also at the extremes, where instructions that add pairs in 16 bits would saturate."""
     x, w = (RNG.integers(-128, 128, (rows, 3075), np.int8) for rows in (16, 70))
     x[0], x[1], w[0], w[1] = 127, -128, 127, -128
-    for product in (xla_bytes.signed_product, xla_bytes.unsigned_product):
+    for product in (xla_bytes.plain_product, xla_bytes.vnni_product):
         assert np.array_equal(jax.jit(product, compiler_options=CPU_INFERENCE[tuning])(x, w), np.int64(x) @ w.T)
 
 
 def test_xla_hands_the_mixed_bytes_to_its_library():
     """If it widened them instead, the numbers would be right and the product many times slower."""
     x, w = np.zeros((16, 768), np.int8), np.zeros((256, 768), np.int8)
-    product = jax.jit(xla_bytes.unsigned_product, compiler_options=CPU_INFERENCE["a few rows"])
+    product = jax.jit(xla_bytes.vnni_product, compiler_options=CPU_INFERENCE["a few rows"])
     text = product.lower(x, w).compile().as_text()
     assert "ynn" in text and "u8[17,768]" in text and "s32[256,768]" not in text
 
@@ -54,6 +54,12 @@ def test_the_integer_form_on_either_kind_of_processor_and_under_vmap(vnni, monke
     x, w = TABLE[:6].reshape(2, 3, -1), int8.quantize_matrix(TABLE.T).values
     y, expected = jax.vmap(lambda x: int8._integer_product(x, w))(x), np.float64(x) @ w.T
     np.testing.assert_allclose(y, expected, atol=1e-4 * np.abs(expected).max())
+
+
+def test_the_gradient_passes_through_the_digits():
+    w, d_y = int8.quantize_matrix(TABLE.T), TABLE[:2, :101]
+    d_x = jax.grad(lambda x: (int8.product(x, w) * d_y).sum())(TABLE[2:4])
+    np.testing.assert_allclose(d_x, d_y @ by_definition(w), atol=1e-3)
 
 
 @pytest.mark.parametrize("inputs", [192, 24, 7])
