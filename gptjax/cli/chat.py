@@ -21,7 +21,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     flags.add_model(parser)
     flags.add_dtype(parser)
     parser.add_argument("--system", metavar="TEXT", help="a system message (default: the template's own, if any)")
-    flags.add_sampling(parser, "reply", max_new_tokens=512, temperature=0.3)
+    flags.add_sampling(parser, "reply", max_new_tokens=512, temperature=0.2)
 
 
 def run(args: argparse.Namespace) -> int:

@@ -29,7 +29,7 @@ class Conversation:
         message: str | Sequence[Message],
         max_new_tokens: int = 512,
         *,
-        temperature: float = 0.3,
+        temperature: float = 0.2,
         top_k: int | None = None,
         top_p: float | None = None,
         repetition_penalty: float = 1.0,

@@ -153,7 +153,7 @@ class LanguageModel:
     def chat(self, messages: Sequence[Message], max_new_tokens: int = 512, **options: Any) -> str:
         """The reply to messages such as `{"role": "user", "content": "Hello"}`.
 
-        The options are those of `stream`, with a temperature of 0.3 unless one is given.
+        The options are those of `stream`, with a temperature of 0.2 unless one is given.
         """
         conversation = self.conversation()
         reply = "".join(conversation.stream(checked(messages), max_new_tokens, **options))
