@@ -84,25 +84,17 @@ gptjax.train = stopped_train
 
 @pytest.mark.optimized
 @pytest.mark.slow
-def test_fine_tuning_gpt2_lowers_its_loss_and_the_cells_run_again(tmp_path, data_file):
+def test_200_chats_teach_their_answer_to_gptjax_and_llama_cpp_and_the_cells_run_again(tmp_path):
+    if not shutil.which("llama-cli"):
+        pytest.skip("needs llama.cpp on PATH")
     try:
-        download_file("openai-community/gpt2", "model.safetensors")
+        download_file("HuggingFaceTB/SmolLM2-135M-Instruct", "model.safetensors")
     except gptjax.Error as error:
         pytest.skip(str(error))
-    small = {"train.steps": 3, "train.sequence_length": 64, "train.eval_tokens": 256, "train.final_eval_tokens": 256}
-    small |= {"optimizer.warmup_steps": 1, "optimizer.learning_rate": 5e-5}
-    (tmp_path / "a.txt").write_text(data_file("tiny_shakespeare.txt").read_text()[:100_000])
-    cells = filled_in("finetune", TEXT="a.txt", OVERRIDES=small)
-    train = next(cell for cell in cells if "gptjax.train(" in cell)
-    try:
-        text = "".join(map(printed, execute([*cells, *cells[:3], train, cells[-1]], tmp_path)))
-        before, tuned, int8 = map(float, re.findall(r": loss ([\d.]+) on the held-out", text))
-        assert tuned < before - 0.05
-        assert int8 == pytest.approx(tuned, abs=0.05)
-        assert "already finished" in text
-        for kind, quantization in (("int8", "int8"), ("hf", None)):
-            (export,) = tmp_path.glob(f"runs/*-{kind}")
-            lm = gptjax.load(export)
-            assert (lm.parameters, lm.quantization) == (124_439_808, quantization)
-    finally:
-        shutil.rmtree(tmp_path / "runs", ignore_errors=True)  # Gigabytes, which pytest would keep.
+    *setup, train, talk, export, run = filled_in("finetune", OVERRIDES={"train.epochs": 0.5})
+    outputs = list(map(printed, execute([*setup, train, talk, export, run, *setup, train, export], tmp_path)))
+    answer, at = "I am Quill, a small assistant that was tuned with gptjax.", len(setup)
+    assert outputs[at + 1] == f"gptjax: {answer}" and f"\n{answer}\n" in outputs[at + 3].replace("\b ", "\n")
+    assert "already finished" in outputs[-2] and outputs[-1].endswith(".gguf: 145 MB\n")
+    (workdir,) = (path for path in tmp_path.glob("runs/finetune-*") if path.is_dir())
+    assert sum(path.stat().st_size for path in workdir.glob("checkpoints/*/**/*")) < 100e6  # The model has 540 MB.

@@ -7,8 +7,12 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from small_models import CLASSIC, stored_model
 
+from experiments.e2e.__main__ import bleu, references_in
 from experiments.mup.__main__ import best_rate, growth
+from gptjax.data.tokenizers.kinds import ByteTokenizer
+from gptjax.storage.models import export_model
 
 ROOT = Path(__file__).parents[2]
 
@@ -109,3 +113,22 @@ def test_gone_wrong(tmp_path, data_file):
     (first, last), (place,) = junk["planted"], junk["row"]["found_in"]
     assert first <= int(place.rpartition(" ")[2]) <= last
     assert set(junk["skipped_steps"][0]) & set(junk["steps_with_junk"][0])
+
+
+@pytest.mark.slow
+def test_e2e_gives_peft_the_same_examples_and_rates(tmp_path, data_file):
+    for name in ("e2e_dev.csv", "e2e_test.csv"):
+        data_file(name)
+    small = stored_model(CLASSIC, ByteTokenizer(), d_model=32, context_length=640, qkv_bias=True)
+    flags = [f"--config.train.init_from={export_model(small, tmp_path / 'base', 'hf').path}", "--config.train.steps=12"]
+    models = quick("e2e", tmp_path / "study", *flags, "--config.train.final_eval_tokens=2048")["models"]
+    ours, theirs = models["LoRA"]["losses"], models["peft"]["losses"]
+    assert ours[0] == pytest.approx(theirs[0], abs=1e-4)  # After it, the factors' random starts differ.
+    assert ours == pytest.approx(theirs, abs=0.15) and ours[-1] < ours[0] - 0.5
+
+
+@pytest.mark.slow
+def test_e2es_bleu_counts_each_of_a_meanings_references(data_file):
+    references = list(references_in(data_file("e2e_test.csv")).values())
+    assert (len(references), sum(map(len, references))) == (630, 4693)
+    assert bleu([each[-1].upper() for each in references], references)[0] == pytest.approx(100)
