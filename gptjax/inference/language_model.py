@@ -254,12 +254,10 @@ class LanguageModel:
         stored = self._stored('Give quantize="int8" to gptjax.load, which rounds the originals once.')
         return LanguageModel(stored.quantized(quantization), self.dtype)
 
-    def export(self, folder: PathLike, format: str = "gptjax") -> Export:
-        """Writes a new folder, for `gptjax.load` or, with `format="hf"`, for transformers.
-
-        With `format="gguf"`, it writes one file, for llama.cpp.
-        """
-        return export_model(self._stored("To export the originals, load the model without dtype."), folder, format)
+    def export(self, folder: PathLike, format: str = "gptjax", *, quantize: str | None = None) -> Export:
+        """Writes a new folder for `gptjax.load`, transformers (`hf`) or `peft`; or one file for llama.cpp (`gguf`)."""
+        stored = self._stored("To export the originals, load the model without dtype.")
+        return export_model(stored, folder, format, quantize)
 
     def _stored(self, otherwise: str) -> StoredModel:
         require(self._weight_dtype == "float32", f"These weights were rounded to {self.dtype} on loading. {otherwise}")
