@@ -75,7 +75,7 @@ class DataConfig:
     document_masks: bool = False
     """Keep tokens from attending to other documents in their window."""
     packing: str | None = None
-    """`whole` keeps each example inside one window, and `stream` cuts anywhere. Unset, pairs are kept whole."""
+    """`whole` keeps each example inside one window, and `stream` cuts anywhere. Unset, pairs and chats are whole."""
 
     # The keys below change neither tokens nor batches.
     max_lost_share: float = 0.1

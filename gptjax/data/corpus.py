@@ -48,8 +48,8 @@ class Corpus:
     """The training tokens that were given up, so as to end with a whole example."""
     validates_apart: bool = dataclasses.field(default=False, repr=False)
     """Whether all its validation text comes from files of their own, so that `data.val_fraction` has no say."""
-    chat_template: str | None = dataclasses.field(default=None, repr=False)
-    """The fingerprint of the template that its chats were written with, if it has any."""
+    chats: dict[str, Any] | None = dataclasses.field(default=None, repr=False)
+    """If it has any: the fingerprint of their `template`, and the `day` that this wrote into them, if it writes one."""
 
     @property
     def complete(self) -> bool:
@@ -74,7 +74,7 @@ class Corpus:
 
     def with_tokenizer(self, tokenizer: Tokenizer) -> Self:
         """With a model's tokenizer, which equals its own. For chats, that gains a template if it has none."""
-        return dataclasses.replace(self, tokenizer=_suited(tokenizer, self.chat_template, self.path))
+        return dataclasses.replace(self, tokenizer=_suited(tokenizer, self.chats, self.path))
 
     def reaches(self, limit: int) -> bool:
         """Whether it has as many training tokens as this limit allows."""
@@ -90,11 +90,11 @@ class Corpus:
         }
 
 
-def _suited(tokenizer: Tokenizer, template: str | None, path: PathLike) -> Tokenizer:
-    if template:
-        tokenizer = for_chats(tokenizer)
+def _suited(tokenizer: Tokenizer, chats: dict[str, Any] | None, path: PathLike) -> Tokenizer:
+    if chats:
+        tokenizer = for_chats(tokenizer, chats["day"])
         require(
-            tokenizer.chat_template.fingerprint == template,
+            tokenizer.chat_template.fingerprint == chats["template"],
             f"The chats in {path} were prepared with another chat template than the model or the mixture uses. Name "
             "their raw file, or prepare it again for that model.",
         )
@@ -135,7 +135,7 @@ def _open(folder: epath.Path, data: DataConfig, tokenizer: Tokenizer | None, rem
         about = manifest if member == folder else read_manifest(member, origin, expected=True)
         if about["tokenizer"] != tokenizer.fingerprint:
             raise top.damage(folder / "tokenizer", f"is another tokenizer than {member} was prepared with")
-        tokenizer = _suited(tokenizer, about.get("chat_template"), member)
+        tokenizer = _suited(tokenizer, about.get("chats"), member)
         members.append(about)
         splits.append(shards_of(member, about, origin))
         for reason, found in about["skipped"].items():
@@ -155,9 +155,9 @@ def _open(folder: epath.Path, data: DataConfig, tokenizer: Tokenizer | None, rem
     weights = tuple(weight / sum(weights) for weight in weights)
     kept = [isinstance(s, Examples) and (s.stored.digest if s.stored else True) for s in sources + validations]
     masks = data.document_masks and (tokenizer.eos_id is not None or any(kept))
-    template = next((about["chat_template"] for about in members if "chat_template" in about), None)
+    chats = next((about["chats"] for about in reversed(members) if "chats" in about), None)
     require(
-        not (template and masks and data.packing == "stream"),
+        not (chats and masks and data.packing == "stream"),
         "With data.packing=stream, data.document_masks would hide a chat's turns from one another. Leave one out.",
     )
     content = [[about["dtype"], about["train"], about["val"]] for about in members]
@@ -165,9 +165,7 @@ def _open(folder: epath.Path, data: DataConfig, tokenizer: Tokenizer | None, rem
     return Corpus(
         path=str(folder),
         tokenizer=tokenizer,
-        fingerprint=digest(
-            tokenizer.fingerprint, content, weights, masks, *[kept] * any(kept), *[template] * bool(template)
-        ),
+        fingerprint=digest(tokenizer.fingerprint, content, weights, masks, *[kept] * any(kept), *[chats] * bool(chats)),
         **totals,
         skipped=skipped,
         sources=sources,
@@ -178,7 +176,7 @@ def _open(folder: epath.Path, data: DataConfig, tokenizer: Tokenizer | None, rem
         shards=tuple(dict.fromkeys(shard for files in splits for split in files for shard in split)),
         short_by=sum(about.get("lengths", {}).get("train", {}).get("short_by", 0) for about in members),
         validates_apart=all(about["split"] == "source" for about in members),
-        chat_template=template,
+        chats=chats,
     )
 
 

@@ -63,7 +63,7 @@ def explain(corpus: Corpus, data: DataConfig, window: int | None = None) -> Corp
         if any(is_remote(shard.path) for tokens in sources for shard in tokens.shards):  # So that none is copied.
             sources = open_corpus(folder, dataclasses.replace(data, cache_gb=0), corpus.tokenizer).sources
         examples = [
-            _example(tokens, corpus.tokenizer, "chat_template" in manifest)
+            _example(tokens, corpus.tokenizer, "chats" in manifest)
             for tokens, manifest in zip(sources, manifests, strict=True)
         ]
     names, found = data.mixture or [data.source], corpus.account["sources"]

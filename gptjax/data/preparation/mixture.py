@@ -43,11 +43,11 @@ def prepare_mixture(
         by_fraction = not all(each.validation for each in found.values())
         files = [*itertools.chain(*sources), *val_files]
         unused.refuse(data, unused.on_files(data, files, by_fraction, not (tokenizer or prepared)), job.lenient)
-    lender = max(prepared.values(), key=lambda corpus: bool(corpus.chat_template), default=None)
+    lender = max(prepared.values(), key=lambda corpus: bool(corpus.chats), default=None)
     tokenizer = tokenizer or (lender.tokenizer if lender else existing_tokenizer(data))
     order = [corpus.fingerprint for corpus in prepared.values()], is_prepared
     for corpus in prepared.values():
-        if tokenizer and corpus.chat_template and corpus.tokenizer.fingerprint == tokenizer.fingerprint:
+        if tokenizer and corpus.chats and corpus.tokenizer.fingerprint == tokenizer.fingerprint:
             tokenizer = corpus.with_tokenizer(tokenizer).tokenizer
     key = key_of(data, [*sources, val_files], tokenizer, data.weights, order)
     folder = out or folders.in_cache(key)

@@ -61,7 +61,7 @@ def passages(reader: Reader) -> Iterator[Passage | Skip | np.ndarray]:
 def rendered(chat: Chat, tokenizer: Tokenizer, data: DataConfig) -> Rendered | Skip:
     """A conversation that the template does not take is a broken record."""
     try:
-        return tokenizer.chat_template.render_scored(chat.messages, chat.scored)
+        return tokenizer.chat_template.render_scored(chat.messages, chat.scored, tokenizer.conventions.chat_day)
     except Error as error:
         return broken(chat.place, (problem := str(error).rstrip("."))[0].lower() + problem[1:], data)
 

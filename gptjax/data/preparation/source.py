@@ -91,7 +91,8 @@ def prepare_files(
         f"{data.source} has both chats and token files. Make each a source of its own, in data.mixture.",
     )
     if tokenizer:
-        require_suited(for_chats(tokenizer) if chats else tokenizer, [files, val_files], data)
+        tokenizer = for_chats(tokenizer) if chats else tokenizer
+        require_suited(tokenizer, [files, val_files], data)
     read = account.of_files(splits) | account.of_readers(readers)
     tokenizer = begin(folder, key, tokenizer, [files], val_files, data)
     if chats:
@@ -123,7 +124,8 @@ def prepare_files(
         enough = manifest["train"]["tokens"] or not files
         require(enough, f"There is too little text to train on in {data.source}. Add more.")
         about = {"tokenizer": tokenizer.fingerprint, **manifest, "settings": unused.recorded(data), "read": read}
-        about |= {"chat_template": tokenizer.chat_template.fingerprint} if chats else {}
+        if chats:
+            about["chats"] = {"template": tokenizer.chat_template.fingerprint, "day": tokenizer.conventions.chat_day}
         write_sealed(folder / MANIFEST, about, FORMAT_VERSION)
     elif not (folder / MANIFEST).exists():
         note(f"Share {shard[0]}/{shard[1]} is done. The last share to finish completes {folder}.")
@@ -227,7 +229,7 @@ def announce(corpus: Corpus) -> Corpus:
 
 
 def _report(corpus: Corpus, data: DataConfig) -> Corpus:
-    kind = "conversation" if corpus.chat_template else "document"
+    kind = "conversation" if corpus.chats else "document"
     what = f"{corpus.documents:,} {kind}{'s' * (corpus.documents != 1)}" if corpus.documents else "one stream"
     note(
         f"Prepared {what} ({corpus.bytes:,} bytes) in "

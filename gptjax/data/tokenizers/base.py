@@ -122,9 +122,8 @@ class Tokenizer:
         encoded = []
         for chat in chats:
             ids = self._encode_between(chat.between())
-            for index, (_, _, number) in enumerate(chat.markers):
-                ids[index] = np.append(ids[index], np.int32(number))
-            encoded.append(np.concatenate(ids, dtype=np.int32, casting="unsafe"))
+            places, markers = np.cumsum([len(each) for each in ids[:-1]], dtype=int), [n for _, _, n in chat.markers]
+            encoded.append(np.insert(np.concatenate(ids, dtype=np.int32, casting="unsafe"), places, markers))
         return encoded
 
     def _encode_between(self, texts: list[str]) -> list[np.ndarray]:
@@ -190,6 +189,8 @@ class Tokenizer:
         description = {"kind": self.kind, "vocab_size": self.vocab_size, "eos_id": self.eos_id, **description}
         if self.conventions != Conventions():
             description["conventions"] = dataclasses.asdict(self.conventions)
+            if not self.conventions.chat_day:  # Earlier versions can then read it.
+                del description["conventions"]["chat_day"]
         write_json(as_path(folder) / DESCRIPTION, sealed({"format_version": FORMAT_VERSION, **description}))
 
     def _described(self) -> tuple[dict[str, Any], dict[str, bytes]]:

@@ -6,6 +6,7 @@ what it writes are its own, however it trims, splits or joins the messages.
 """
 
 import contextlib
+import datetime
 import functools
 import hashlib
 import itertools
@@ -82,14 +83,17 @@ class ChatTemplate:
         shared = os.path.commonprefix([answered, prompted])  # noqa: RUF071  They are no paths.
         return shared.removeprefix(asked) or shared
 
-    def text(self, messages: Sequence[Message], add_generation_prompt: bool = False) -> str:
-        """Just what the template writes."""
+    def text(self, messages: Sequence[Message], add_generation_prompt: bool = False, day: str | None = None) -> str:
+        """Just what the template writes. It takes `day` for the date, if that is given."""
         from gptjax.data.tokenizers import sandbox
 
         given = {"messages": messages, "add_generation_prompt": add_generation_prompt, "tools": None, "documents": None}
-        return sandbox.render(self.source, **self.variables, **given)
+        now = datetime.datetime.fromisoformat(day) if day else datetime.datetime.now()
+        return sandbox.render(self.source, **self.variables, **given, strftime_now=now.strftime)
 
-    def render(self, messages: Sequence[Message], add_generation_prompt: bool = False) -> Rendered:
+    def render(
+        self, messages: Sequence[Message], add_generation_prompt: bool = False, day: str | None = None
+    ) -> Rendered:
         """The text, and which markers in it are the template's."""
         whole = "".join(_strings(messages))
         try:
@@ -112,20 +116,20 @@ class ChatTemplate:
             ]
 
         spelled = hidden(self._marker) if openers else messages
-        text = self.text(spelled, add_generation_prompt)
+        text = self.text(spelled, add_generation_prompt, day)
         if openers and (wary := hidden(re.compile(f"{self._marker.pattern}|{_any_of(openers).pattern}"))) != spelled:
             # Parts of a marker may meet. But a template that looks for such characters has to see them.
-            safer = self.text(wary, add_generation_prompt)
+            safer = self.text(wary, add_generation_prompt, day)
             text = safer if safer.translate(show) == text.translate(show) else text
         markers = tuple([(*match.span(), self.markers[match[0]]) for match in self._marker.finditer(text)])
         return Rendered(text.translate(show) if show else text, markers)
 
-    def render_scored(self, messages: Sequence[Message], scored: Sequence[bool]) -> Rendered:
+    def render_scored(self, messages: Sequence[Message], scored: Sequence[bool], day: str | None) -> Rendered:
         """With where each of the `scored` messages lies, from after its header to after its end token.
 
         A template may move, trim and rewrite messages. So it runs once more, with a sign at the end of each.
         """
-        chat = self.render(messages)
+        chat = self.render(messages, day=day)
         reply, other = map(chr, itertools.islice(self._unused(chat.text), 2))
         signed, replies, count = [], [], 0
         for message, is_reply in zip(messages, scored, strict=True):
@@ -134,7 +138,7 @@ class ChatTemplate:
             signed.append({**message, "content": body + sign + content[len(body) :]})
             replies += [body.lstrip()] * is_reply
             count += bool(sign)
-        pieces = re.split(f"([{reply}{other}])", self.render(signed).text)
+        pieces = re.split(f"([{reply}{other}])", self.render(signed, day=day).text)
         require(
             "".join(pieces[::2]) == chat.text and len(pieces) > 2 * count and pieces.count(reply) == len(replies),
             "The chat template leaves out or rewrites a turn of this conversation, so it is not plain what to score.",

@@ -21,7 +21,9 @@ SAMPLING_KEYS = (
 
 @dataclasses.dataclass(frozen=True)
 class Conventions:
-    """They change no ids, so no fingerprint covers them. An export gives them back to transformers."""
+    """They change no text's ids, so no tokenizer's fingerprint covers them.
+
+    An export gives them back to transformers."""
 
     files: dict[str, str] = dataclasses.field(default_factory=dict)
     """The text of each file, as it came."""
@@ -29,6 +31,8 @@ class Conventions:
     """The name that the tokenizer itself had there."""
     model: dict[str, Any] | None = None
     """What config.json says of special tokens and sampling. None if the tokenizer came without its model."""
+    chat_day: str | None = None
+    """For a template that writes the date: the one in a run's chats, so that they can be prepared again."""
 
     def __post_init__(self) -> None:
         for name in (*self.files, self.vocabulary_file or ""):  # They become paths in an export.
@@ -78,6 +82,20 @@ class Conventions:
         if isinstance(template, list):
             return next((each["template"] for each in template if each["name"] == "default"), None)
         return template
+
+    @property
+    def prefix_scheme(self) -> str | None:
+        """Which texts between a chat's markers get a space before them: `always`, `first` or `never`.
+
+        transformers builds Llama's kind of tokenizer anew from these settings, whatever its file says.
+        """
+        if self.settings.get("tokenizer_class") not in ("LlamaTokenizer", "LlamaTokenizerFast"):
+            return None
+        return (
+            ("always" if self.settings.get("legacy") else "first")
+            if self.settings.get("add_prefix_space", True)
+            else "never"
+        )
 
     @property
     def added_tokens(self) -> list[dict[str, Any]]:

@@ -12,11 +12,10 @@ import numpy as np
 
 from gptjax.data.tokenizers import gpt2_encoding
 from gptjax.data.tokenizers.base import CONTEXT_CHARS, DESCRIPTION, FORMAT_VERSION, Tokenizer  # noqa: F401  Released here.
-from gptjax.data.tokenizers.chat import Rendered
+from gptjax.data.tokenizers.chat import ChatTemplate, Rendered
 from gptjax.system.errors import Error
 
 SPACE_MARK = "\u2581"  # How SentencePiece spells a space.
-_MANNERS = ("single_word", "lstrip", "rstrip", "normalized")  # How an added token is matched.
 _BYTE_PIECE = re.compile(r"<0x[0-9A-F]{2}>")
 
 
@@ -94,6 +93,8 @@ class SentencePieceTokenizer(Tokenizer):
     `added` are the tokens that follow its own: each one's text, and whether it is special.
     """
 
+    _for_chats: tuple[ChatTemplate, Any] | None = None
+
     def __init__(self, proto: bytes, kind: str = "sentencepiece", added: Sequence[tuple[str, bool]] = ()) -> None:
         import sentencepiece
 
@@ -134,6 +135,28 @@ class SentencePieceTokenizer(Tokenizer):
                 encoded[index] = np.concatenate([ids for span in spans for ids in (self._mark, span)][1:])
         return encoded
 
+    def _encode_between(self, texts: list[str]) -> list[np.ndarray]:
+        scheme, matched = self.conventions.prefix_scheme, any(not special for _, special in self.added)
+        if not (scheme or matched):
+            return self._encode(texts)
+        if self._for_chats is None or self._for_chats[0] is not self.chat_template:
+            self._for_chats = self.chat_template, self._chat_processor()
+        for index, text in enumerate(texts):
+            prefixed = scheme == "always" or (scheme == "first" and not index)
+            texts[index] = " " * (prefixed and text[:1] not in ("", " ", SPACE_MARK)) + text
+        return self._for_chats[1].encode(texts, return_type="numpy", num_threads=1)
+
+    def _chat_processor(self) -> Any:
+        """It matches no marker. Under a prefix scheme it leaves the text as it is, as transformers then does."""
+        model = self.parsed()
+        model.ParseFromString(self.processor.serialized_model_proto())
+        for piece in (model.pieces[number] for number in self.chat_template.markers.values()):
+            piece.type = piece.CONTROL if piece.type == piece.USER_DEFINED else piece.type
+        if self.conventions.prefix_scheme:
+            model.normalizer_spec.Clear()
+            model.normalizer_spec.add_dummy_prefix = model.normalizer_spec.remove_extra_whitespaces = False
+        return type(self.processor)(model_proto=model.SerializeToString())
+
     def _encode_plainly(self, texts: list[str]) -> list[np.ndarray]:
         return self.processor.encode(texts, return_type="numpy", num_threads=1) if texts else []
 
@@ -147,7 +170,7 @@ class SentencePieceTokenizer(Tokenizer):
 class HuggingFaceTokenizer(Tokenizer):
     """A tokenizer of the `tokenizers` library, which is `backend`; `definition` is its tokenizer.json."""
 
-    _aliases: tuple[dict[str, int], Any, dict[int, str], np.ndarray] | None = None
+    _aliases: tuple[ChatTemplate, Any, dict[int, str], np.ndarray] | None = None
 
     def __init__(self, definition: bytes, eos_id: int | None) -> None:
         import tokenizers
@@ -201,7 +224,7 @@ class HuggingFaceTokenizer(Tokenizer):
 
     def encode_rendered(self, chats: Sequence[Rendered]) -> list[np.ndarray]:
         """The library reads each as a whole, since a marker may swallow spaces, or decide on a prefix space."""
-        encoder, aliases, numbers = self._aliased(self.chat_template.markers)
+        encoder, aliases, numbers = self._aliased()
         texts = []
         for chat in chats:
             names = [aliases[number] for _, _, number in chat.markers]
@@ -209,25 +232,28 @@ class HuggingFaceTokenizer(Tokenizer):
         encodings = encoder.encode_batch_fast(texts, add_special_tokens=False) if texts else []
         return [numbers[np.frombuffer(array.array("I", encoding.ids), np.int32)] for encoding in encodings]
 
-    def _aliased(self, markers: dict[str, int]) -> tuple[Any, dict[int, str], np.ndarray]:
+    def _aliased(self) -> tuple[Any, dict[int, str], np.ndarray]:
         """An encoder that knows the markers only by aliases that no text holds; those; and our id for each of its."""
         import tokenizers
 
-        if self._aliases is None or self._aliases[0] != markers:
-            aliases = {number: uuid.uuid4().hex for number in markers.values()}
+        if self._aliases is None or self._aliases[0] is not self.chat_template:
+            aliases = {number: uuid.uuid4().hex for number in self.chat_template.markers.values()}
             spec = json.loads(self._encoder.to_str())
+            if (scheme := self.conventions.prefix_scheme) and spec["model"].get("byte_fallback"):
+                spaces = {"type": "Metaspace", "replacement": SPACE_MARK, "prepend_scheme": scheme, "split": False}
+                spec |= {"normalizer": None, "pre_tokenizer": spaces}
             tokens = {token["id"]: token for token in spec["added_tokens"]}
             for number in aliases.keys() & tokens.keys():
                 tokens[number]["special"] = True
             encoder = tokenizers.Tokenizer.from_str(json.dumps(spec))
             encoder.encode_special_tokens = True
             for number, alias in aliases.items():
-                manners = {key: tokens.get(number, {}).get(key, False) for key in _MANNERS}
-                encoder.add_tokens([tokenizers.AddedToken(alias, **manners)])
+                manners = {key: tokens.get(number, {}).get(key, False) for key in ("lstrip", "rstrip")}
+                encoder.add_tokens([tokenizers.AddedToken(alias, normalized=False, **manners)])
             places: Any = [encoder.token_to_id(alias) for alias in aliases.values()]
             numbers = np.arange(max([self.vocab_size, *places]) + 1, dtype=np.int32)
             numbers[places] = list(aliases)
-            self._aliases = markers, encoder, aliases, numbers
+            self._aliases = self.chat_template, encoder, aliases, numbers
         return self._aliases[1:]
 
     def _decode(self, ids: list[int]) -> str:

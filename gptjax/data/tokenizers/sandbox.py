@@ -5,7 +5,6 @@ template makes and every round of a loop is paid for from a budget, which needs 
 """
 
 import contextvars
-import datetime
 import functools
 import json
 import re
@@ -67,7 +66,7 @@ def _compiled(template: str) -> jinja2.Template:
     environment.filters["tojson"] = _tojson
     environment.filters = {name: _checked(name, function) for name, function in environment.filters.items()}
     environment.filters |= {"paid": _paid, "paid_rounds": _paid_rounds}
-    environment.globals |= {"raise_exception": _refuse, "strftime_now": lambda f: datetime.datetime.now().strftime(f)}
+    environment.globals["raise_exception"] = _refuse
     del environment.globals["lipsum"]
     return environment.from_string(_Metering().visit(environment.parse(template)).set_environment(environment))
 
@@ -129,22 +128,27 @@ def _paid_rounds(_: Any, items: Iterable[Any]) -> Iterator[Any]:
 
 
 def _check_arguments(name: str, arguments: list[Any]) -> None:
-    """Refuses a single call that would run away before it could be paid for, such as `center(10**10)`."""
+    """Refuses a single call that would run away before it could be paid for, such as `center(10**10)`.
+
+    The first argument is what it works on.
+    """
     budget = _budget.get()
-    numbers = [abs(each) for each in arguments if isinstance(each, int)]
+    numbers = [abs(each) for each in arguments[1:] if isinstance(each, int)]
     if name in ("format", "format_map"):  # A width may stand in the pattern, or be handed to it.
         numbers += [int(digits) for digits in re.findall(r"[%:][^\s\d]{0,3}(\d+)", str(arguments[0]))]
     if name in _MULTIPLYING:
         sizes = sorted([1, 1, *numbers, *(_size(each) for each in arguments if isinstance(each, str | list | dict))])
         numbers.append(sizes[-1] * sizes[-2] // 64)
+    if name == "sum" and isinstance(arguments[0], list):  # Of lists, it copies what it has so far for each.
+        numbers.append(len(arguments[0]) ** 2 // 64)
     budget.pay(max(numbers, default=0))
 
 
 def _checked(name: str, function: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(function)
     def checked(*args: Any, **kwargs: Any) -> Any:
-        args = tuple(list(each) if name == "join" and isinstance(each, Iterator) else each for each in args)
-        _check_arguments(name, [*args, *kwargs.values()])
+        args = tuple(list(each) if name in ("join", "sum") and isinstance(each, Iterator) else each for each in args)
+        _check_arguments(name, [*args[hasattr(function, "jinja_pass_arg") :], *kwargs.values()])
         return function(*args, **kwargs)
 
     return checked

@@ -2,6 +2,8 @@
 
 import bisect
 import copy
+import dataclasses
+import datetime
 import json
 from collections.abc import Sequence
 
@@ -17,8 +19,11 @@ SIMPLE_NOTE = (
 )
 
 
-def for_chats(tokenizer: Tokenizer) -> Tokenizer:
-    """Its equal with a template, and with the end of a turn among the tokens at which other tools stop."""
+def for_chats(tokenizer: Tokenizer, day: str | None = None) -> Tokenizer:
+    """Its equal with a template, and with the end of a turn among the tokens at which other tools stop.
+
+    A template that writes the date keeps to one from now on: `day`, or the one that it has, or today.
+    """
     ready = copy.copy(tokenizer)
     if not tokenizer.conventions.chat_template:
         if tokenizer.eos_id is None:
@@ -34,6 +39,9 @@ def for_chats(tokenizer: Tokenizer) -> Tokenizer:
         )
     if end not in ready.conventions.end_ids and (ready.conventions.end_ids or end != ready.eos_id):
         ready.conventions = ready.conventions.stopping_at(ready.end_ids)
+    if "strftime_now" in ready.chat_template.source:
+        day = day or ready.conventions.chat_day or datetime.date.today().isoformat()
+        ready.conventions = dataclasses.replace(ready.conventions, chat_day=day)
     return ready
 
 
@@ -59,8 +67,8 @@ def _simple_template(tokenizer: Tokenizer) -> str:
 
 def encode_scored(tokenizer: Tokenizer, chats: Sequence[Rendered]) -> list[tuple[np.ndarray, np.ndarray]]:
     """The ids of each conversation, and whether each is scored. A token that joins a header to its reply is."""
-    # The tokens before a place are those up to the last marker, and those that the text from there has in common
-    # with the whole. That text is mostly the same header, which is encoded once.
+    # The tokens before a place are those up to the last marker, and those of the text from there. That text is
+    # mostly the same header, which is encoded once.
     leads = [[_lead(chat, place) for span in chat.scored for place in span] for chat in chats]
     distinct = list(dict.fromkeys(lead for each in leads for _, lead in each))
     encoded = {lead: ids.tolist() for lead, ids in zip(distinct, tokenizer.encode_rendered(distinct), strict=True)}
@@ -70,17 +78,22 @@ def encode_scored(tokenizer: Tokenizer, chats: Sequence[Rendered]) -> list[tuple
         for _, _, number in chat.markers:
             places.append(listed.index(number, places[-1] + 1))
         for markers, lead in own:
-            edge = max(places[markers], 0)
-            for number in encoded[lead]:
-                if edge == len(listed) or listed[edge] != number:
-                    break
-                edge += 1
-            edges.append(edge)
+            start = max(places[markers], 0)
+            edges.append(start + _covered(encoded[lead], listed[start:], tokenizer))
         scored = np.zeros(len(ids), bool)
         for start, stop in zip(edges[::2], edges[1::2], strict=True):
             scored[max(start, 1) : stop] = True  # Nothing predicts the first.
         found.append((ids, scored))
     return found
+
+
+def _covered(lead: list[int], ids: list[int], tokenizer: Tokenizer) -> int:
+    """How many of the first `ids` lie within a text that alone gives `lead`. What follows may split its end anew."""
+    same = next((at for at, (one, other) in enumerate(zip(lead, ids, strict=False)) if one != other), len(lead))
+    left = tokenizer.token_bytes[lead[same:]].sum()
+    while left and same < len(ids) and 0 < (size := tokenizer.token_bytes[ids[same]]) <= left:
+        left, same = left - size, same + 1
+    return same
 
 
 def _lead(chat: Rendered, place: int) -> tuple[int, Rendered]:

@@ -29,7 +29,8 @@ _LENT_SETTINGS = (
 def write_hf_tokenizer(tokenizer: Tokenizer, folder: Path, context_length: int, start_id: int | None) -> None:
     conventions, files = tokenizer.conventions, tokenizer.conventions.files
     extended = isinstance(tokenizer, SentencePieceTokenizer) and tokenizer.added  # transformers converts it itself.
-    if SETTINGS in files and (conventions.model is not None or extended):
+    spaced = conventions.chat_template and conventions.prefix_scheme  # Only its own class spaces chats alike.
+    if SETTINGS in files and (conventions.model is not None or extended or spaced):
         assert isinstance(tokenizer, HuggingFaceTokenizer | SentencePieceTokenizer)
         content = tokenizer.definition if isinstance(tokenizer, HuggingFaceTokenizer) else tokenizer.proto
         write_atomic(folder / str(conventions.vocabulary_file), content)
