@@ -115,4 +115,5 @@ def test_every_shipped_config_takes_any_prepared_data(tmp_path):
     for path in (ROOT / "configs").glob("*.py"):
         for name in [path.stem, *[f"{path.stem}:full"] * ('"full"' in path.read_text())]:
             config = resolve(build(Config, gptjax.load_config(name, {"data.source": corpus.path})))
-            assert prepare(config.data).fingerprint == corpus.fingerprint
+            masked = prepared(corpus.path, document_masks=config.data.document_masks)  # A fingerprint covers them.
+            assert prepare(config.data).fingerprint == masked.fingerprint
