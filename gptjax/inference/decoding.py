@@ -16,7 +16,8 @@ from gptjax.ops.int8 import Int8
 
 LONGEST_BURST = 16  # Tokens that the loop makes before the host looks at them.
 CACHED_TOKENS = 2048  # A batch's cache is at least this large, so that lengths below it share one program.
-LONG_PIECE = 256  # A CPU repacks each matrix for each piece of a prefill, so these go faster than pieces of 64.
+LONG_PIECES = 256, 512  # Tokens, over all rows, that a CPU may prefill at once in the place of 64.
+_PIECE_COST = 32  # A CPU repacks each matrix for each piece, which takes as long as this many tokens.
 
 
 class Decoder:
@@ -130,13 +131,18 @@ class Decoder:
             tokens_BT[row, : len(piece)] = piece
         return program(_prefill, on_cpu(self._model, "a few rows")), self._model, self._params, tokens_BT, start, caches
 
+    def _fastest_length(self, first: int, end: int) -> int:
+        """Of the pieces that would not overhang the cache. One length serves a whole prefill, so one program does."""
+        rows, shortest = len(self._windows), self._piece_length
+        longer = [tokens // rows for tokens in LONG_PIECES if tokens // rows > shortest]
+        fitting = [shortest, *(length for length in longer if end + (first - end) % length <= self._slots)]
+        return min(fitting, key=lambda length: len(range(first, end, length)) * (rows * length + _PIECE_COST))
+
     def _prefill(self) -> None:
         """What is not cached yet, in pieces of one shape. Decoding overwrites the keys and values of their padding."""
         first, self._cached = len(self._cached), self._surviving(self._cached)
-        end, length = max(map(len, self._windows)) - 1, max(self._piece_length, LONG_PIECE // len(self._windows))
-        padding = (first - end) % length
-        if 3 * padding > end - first or end + padding > self._slots:  # It would eat the gain, or overhang the cache.
-            length = self._piece_length
+        end = max(map(len, self._windows)) - 1
+        length = self._fastest_length(first, end)
         for start in range(first, end, length):
             prefill, *arguments = self._piece(self._caches, start, length)
             self._caches = prefill(*arguments)

@@ -11,6 +11,7 @@ from gptjax.ops import one_row
 from gptjax.ops.mask import CAUSAL, Mask
 
 BLOCK_SLOTS = 64
+SQUARE = 128  # The queries and slots that a CPU takes together in a long piece of a prefill.
 MOST_SCORES = 2**26  # That a GPU holds at once.
 _MASKED = -1e30
 
@@ -48,7 +49,7 @@ def _store(cached_BKSE: jax.Array, new_BTKE: jax.Array, positions_BT: jax.Array)
 @jax.jit
 def cached_attention(q_BTHE: jax.Array, cache: Cache, positions_BT: jax.Array, mask: Mask = CAUSAL) -> jax.Array:
     """Over a cache that holds the queries' own keys already. Each row is one document, at consecutive positions."""
-    cpu = _attend_in_one_kernel if one_row.applies(q_BTHE[:, :, 0]) else attend_to_used
+    cpu = _attend_in_one_kernel if one_row.applies(q_BTHE[:, :, 0]) else attend_in_squares
     inputs = q_BTHE, cache, positions_BT, mask
     return jax.lax.platform_dependent(*inputs, cpu=cpu, tpu=attend_to_used, default=attend_to_all)
 
@@ -59,6 +60,16 @@ def attend_to_used(
     """Reads only the blocks that some query sees, so that a short text or window does not pay for a long cache."""
     first = jnp.maximum(mask.first_key(positions_BT.min()), 0) // slots if mask.window else 0
     return _attend_in_blocks(q_BTHE, cache, positions_BT, mask, slots, first, positions_BT.max() // slots + 1)
+
+
+def attend_in_squares(q_BTHE: jax.Array, cache: Cache, positions_BT: jax.Array, mask: Mask = CAUSAL) -> jax.Array:
+    """Many queries go a few at a time, so that the early ones skip the later keys, and the scores stay few."""
+    B, T = positions_BT.shape
+    if T % SQUARE or cache.k_BKSE.shape[2] % SQUARE:
+        return attend_to_used(q_BTHE, cache, positions_BT, mask)
+    parts = [x.reshape(B, -1, SQUARE, *x.shape[2:]).swapaxes(0, 1) for x in (q_BTHE, positions_BT)]
+    out_NBTHE = jax.lax.map(lambda part: attend_to_used(part[0], cache, part[1], mask, SQUARE), parts)
+    return out_NBTHE.swapaxes(0, 1).reshape(q_BTHE.shape)
 
 
 def _attend_in_one_kernel(q_BTHE: jax.Array, cache: Cache, positions_BT: jax.Array, mask: Mask) -> jax.Array:

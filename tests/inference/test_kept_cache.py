@@ -86,15 +86,17 @@ def test_the_cache_grows_fills_and_slides(config, monkeypatch):
     turns.check(text)
 
 
-def test_long_pieces_are_taken_where_they_are_mostly_text_and_fit(monkeypatch):
-    turns = Turns(WINDOWED | {"context_length": 768}, "cpu", monkeypatch)
+def test_long_pieces_are_taken_where_they_pay_and_fit(monkeypatch):
+    turns = Turns(WINDOWED | {"context_length": 1024}, "cpu", monkeypatch)
     lengths, piece = [], Decoder._piece
     monkeypatch.setattr(Decoder, "_piece", lambda *arguments: lengths.append(arguments[-1]) or piece(*arguments))
     text = []
-    for new, expected in (230, [256]), (40, [64]), (250, [256]), (192, [64] * 3):  # The last would overhang.
+    for new, expected in (230, [256]), (40, [64]), (250, [256]), (440, [64] * 7):  # Longer ones would overhang.
         text = turns.check(text + turns.text(new), count=2)
         assert lengths == expected
         lengths.clear()
+    turns.check(turns.text(460), count=2)
+    assert lengths == [512]
 
 
 @pytest.mark.parametrize("config", [WINDOWED, RECURRENT], ids=["windowed", "recurrent"])
