@@ -12,7 +12,7 @@ from gptjax.inference.sampling import BranchlessSampler, Sampler, penalized
 from gptjax.model import Model, Params
 from gptjax.model.base import Caches
 from gptjax.ops.cache import Cache
-from gptjax.ops.int8 import Int8
+from gptjax.ops.int8 import MOST_INTEGER_ROWS, Int8
 
 LONGEST_BURST = 16  # Tokens that the loop makes before the host looks at them.
 CACHED_TOKENS = 2048  # A batch's cache is at least this large, so that lengths below it share one program.
@@ -134,7 +134,8 @@ class Decoder:
     def _fastest_length(self, first: int, end: int) -> int:
         """Of the pieces that would not overhang the cache. One length serves a whole prefill, so one program does."""
         rows, shortest = len(self._windows), self._piece_length
-        longer = [tokens // rows for tokens in LONG_PIECES if tokens // rows > shortest]
+        sizes = [MOST_INTEGER_ROWS] if any(w.dtype == np.int8 for w in jax.tree.leaves(self._params)) else LONG_PIECES
+        longer = [tokens // rows for tokens in sizes if tokens // rows > shortest]
         fitting = [shortest, *(length for length in longer if end + (first - end) % length <= self._slots)]
         return min(fitting, key=lambda length: len(range(first, end, length)) * (rows * length + _PIECE_COST))
 

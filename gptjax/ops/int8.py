@@ -11,8 +11,7 @@ from gptjax.ops import one_row
 from gptjax.ops.one_row import Array
 from gptjax.system import xla_bytes
 
-# Beyond, converting the matrix to float32 costs little beside the product.
-MOST_INTEGER_ROWS = 512 if xla_bytes.HAS_VNNI else 128
+MOST_INTEGER_ROWS = 128  # Beyond, the integer form holds more memory than converting one matrix at a time.
 _ROWS_AT_ONCE = 2048  # Bounds the temporary arrays of quantizing an embedding.
 
 

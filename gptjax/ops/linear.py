@@ -75,4 +75,15 @@ def unembed(x_D: jax.Array, table_VD: jax.Array | Int8) -> jax.Array:
     """Float32 scores of `x`'s last axis against each row of the table."""
     if isinstance(table_VD, Int8):
         return int8.product(x_D, table_VD)
+    if one_row.applies(x_D) and x_D.dtype == table_VD.dtype == jnp.float32:
+        return jax.lax.platform_dependent(x_D, table_VD, cpu=_unembed_one_row, default=plain_unembed)
+    return plain_unembed(x_D, table_VD)
+
+
+def _unembed_one_row(x_D: jax.Array, table_VD: jax.Array) -> jax.Array:
+    """As a fused sum. In the decoding loop, JAX 0.12.2's own product takes five times as long."""
+    return one_row.times_slabs(x_D.reshape(1, -1), table_VD[None]).reshape(*x_D.shape[:-1], -1)
+
+
+def plain_unembed(x_D: jax.Array, table_VD: jax.Array) -> jax.Array:
     return jnp.einsum("...d,vd->...v", x_D, table_VD.astype(x_D.dtype), preferred_element_type=jnp.float32)

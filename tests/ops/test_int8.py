@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from gptjax.ops import int8
-from gptjax.ops.linear import embed, project
+from gptjax.ops.linear import embed, project, unembed
 from gptjax.system import xla_bytes
 from gptjax.system.xla_options import CPU_INFERENCE
 
@@ -66,6 +66,7 @@ def test_the_gradient_passes_through_the_digits():
 def test_one_row_times_a_float_matrix(inputs):
     x, w = TABLE[:1, None, :inputs], TABLE.T[:inputs]
     np.testing.assert_allclose(jax.jit(project)(x, w), np.float64(x) @ w, atol=1e-4)
+    np.testing.assert_allclose(jax.jit(unembed)(x, w.T), np.float64(x) @ w, atol=1e-4)
 
 
 def test_slabs_hold_the_same_rows():
