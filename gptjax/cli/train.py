@@ -4,6 +4,7 @@ import argparse
 import contextlib
 import dataclasses
 import json
+import shlex
 from typing import TYPE_CHECKING, Any
 
 import gptjax
@@ -60,6 +61,7 @@ def run(args: argparse.Namespace) -> int:
             print(console.printable(_summary(result) + (f"\n{diverged}" if diverged else "")), flush=True)
         if result.status == "finished" and not (status or diverged) and jax.process_count() == 1:
             _print_samples(config, result.workdir)
+            _suggest_chat(result.workdir)
     return status
 
 
@@ -141,3 +143,11 @@ def _print_samples(config: Any, workdir: str) -> None:
             print(f"\n--- sample ---\n{console.printable(prompt + text)}", flush=True)
     except Exception as error:  # The run is safe, and must not look failed because its model is too large here.
         console.warn(f"no samples: {error}")
+
+
+def _suggest_chat(workdir: str) -> None:
+    from gptjax.data import load_tokenizer
+
+    with contextlib.suppress(gptjax.Error):  # The run is safe.
+        if load_tokenizer(workdir).conventions.chat_template:
+            console.note(f"To talk to it: gptjax chat {shlex.quote(f'--model={workdir}')}")

@@ -20,25 +20,25 @@ _PIECES, _PIECE_BYTES = 4, 2**16
 def fingerprint(model: str, download: bool = True) -> str | None:
     """From samples of the weights, and None if they cannot be read. Without `download`, the Hub is not asked."""
     try:
-        return _of_model(model, download, _of_samples)
+        with bucket.reaching(model):
+            model, checkpoint = split_checkpoint(model)
+            if is_workdir(model):
+                return _of_run(Workdir(model), checkpoint or "latest")
+            return _of_folder(model, download, _of_samples)
     except Exception:  # Whoever needs its weights gets the reason from reading them.
         return None
 
 
-def whole_fingerprint(model: str) -> str:
-    """From every byte of the weights, so that it also tells an edited model from its original."""
-    return _of_model(model, True, _of_every_byte)
+def whole_fingerprint(folder: str) -> str:
+    """From every byte of the weights in a folder or on the Hub, so that it tells an edited model from its original."""
+    return _of_folder(folder, True, _of_every_byte)
 
 
-def _of_model(model: str, download: bool, of_file: Callable[[str], str]) -> str:
-    with bucket.reaching(model):
-        model, checkpoint = split_checkpoint(model)
-        if is_workdir(model):
-            return _of_run(Workdir(model), checkpoint or "latest")
-        if (path := as_path(model)).exists():
-            names = [each.name for each in path.iterdir()]
-            return _of_files(lambda name: path / name if name in names else None, names, of_file)
-        return _of_files(functools.partial(hub.download_file if download else _cached, model), [], of_file)
+def _of_folder(model: str, download: bool, of_file: Callable[[str], str]) -> str:
+    if (path := as_path(model)).exists():
+        names = [each.name for each in path.iterdir()]
+        return _of_files(lambda name: path / name if name in names else None, names, of_file)
+    return _of_files(functools.partial(hub.download_file if download else _cached, model), [], of_file)
 
 
 def _of_every_byte(path: str) -> str:
@@ -67,7 +67,7 @@ def _of_files(find: Callable[[str], Any], listing: list[str], of_file: Callable[
         names = ["model.safetensors"]
     elif index := find("model.safetensors.index.json"):
         names = list(set(read_json(index)["weight_map"].values()))
-    require(names, "it has no weights")
+    require(names, "The model has no weights. Copy or download it again.")
     return digest(read_json(find("config.json")), [of_file(str(find(name))) for name in sorted(names)])
 
 

@@ -7,17 +7,22 @@ from dataclasses import replace
 from typing import Any, NamedTuple, Self
 
 import jax
+import numpy as np
 
 from gptjax.config import Config, extensions
-from gptjax.model import Params, build_model
+from gptjax.data.corpus import digest
+from gptjax.model import Params, WeightSpec, build_model
 from gptjax.model.weights import by_name
 from gptjax.ops.low_rank import LowRank
 from gptjax.storage.fingerprints import whole_fingerprint
 from gptjax.storage.folders import ModelFolder
 from gptjax.storage.run.workdir import Workdir, is_workdir
+from gptjax.storage.stored import on_one_device
+from gptjax.system.bucket import reaching
+from gptjax.system.checksums import checksum
 from gptjax.system.errors import Error, Outage
 from gptjax.system.files import as_path, is_remote, split_checkpoint
-from gptjax.training.trainable import adapted, replaced, trained, with_factor_specs
+from gptjax.training.trainable import adapted, replaced, saved, with_factor_specs
 
 
 class Base(NamedTuple):
@@ -37,14 +42,28 @@ class Base(NamedTuple):
     @classmethod
     def of(cls, model: str, run: Workdir, step: int | None = None) -> Self:
         """Of a run that is named without a checkpoint, it takes `step`, or else the latest."""
-        name, checkpoint = split_checkpoint(model)
-        if not as_path(name).exists():
-            return cls(str(ModelFolder(name).fetch("config.json").parent), None, name, None, whole_fingerprint(name))
-        step = Workdir(name).steps_for(checkpoint or step or "latest")[-1] if is_workdir(name) else None
-        path = str(as_path(name))
-        relative = None if is_remote(path) or is_remote(run.path) else os.path.relpath(path, run.path)
-        base = cls(path, step, None, relative, "")
-        return base._replace(fingerprint=whole_fingerprint(base.model))
+        with reaching(model):
+            name, checkpoint = split_checkpoint(model)
+            if not as_path(name).exists():
+                copy = ModelFolder(name).fetch("config.json").parent
+                return cls(str(copy), None, name, None, whole_fingerprint(name))
+            path = str(as_path(name))
+            relative = None if is_remote(path) or is_remote(run.path) else os.path.relpath(path, run.path)
+            if not is_workdir(path):
+                return cls(path, None, None, relative, whole_fingerprint(path))
+            step = Workdir(path).steps_for(checkpoint or step or "latest")[-1]
+            return cls(path, step, None, relative, _of_checkpoint(Workdir(path), step))
+
+
+def _of_checkpoint(run: Workdir, step: int) -> str:
+    """From the weights alone, one at a time. The run's settings are written anew whenever it goes on."""
+
+    def of_weight(name: str, spec: WeightSpec) -> str:
+        like = {"params": {name: jax.ShapeDtypeStruct(spec.shape, "float32", sharding=on_one_device(spec))}}
+        return checksum(np.asarray(run.checkpoints.restore(step, like)["params"][name]))
+
+    sums = {name: of_weight(name, spec) for name, spec in by_name(_stored_specs(run.read_config())).items()}
+    return digest(sums, run.read_record().get("base", {}).get("fingerprint"))
 
 
 def find_base(run: Workdir, moved_to: str | None = None, user: Workdir | None = None) -> Base:
@@ -71,12 +90,15 @@ def find_base(run: Workdir, moved_to: str | None = None, user: Workdir | None = 
 
 def read_trained(run: Workdir, checkpoint: str | int) -> Params:
     """The factors, and any of the model's weights that trained in full, in the host's memory."""
-    config = run.read_config()
+    return jax.device_get(run.read_params(checkpoint, specs=_stored_specs(run.read_config())))
+
+
+def _stored_specs(config: Config) -> Params:
     specs = build_model(config.model).specs()
     # The other patterns name an objective's weights.
     ours = [each for each in extensions.setting(config.train, "trainable") if fnmatch.filter(by_name(specs), each)]
     config = replace(config, train=replace(config.train, trainable=tuple(ours)))
-    return jax.device_get(run.read_params(checkpoint, specs=trained(config, with_factor_specs(config, specs))))
+    return saved(config, with_factor_specs(config, specs))
 
 
 def merged(config: Config, base: Params, part: Params) -> Params:

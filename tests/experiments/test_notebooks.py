@@ -94,7 +94,7 @@ def test_200_chats_teach_their_answer_to_gptjax_and_llama_cpp_and_the_cells_run_
     *setup, train, talk, export, run = filled_in("finetune", OVERRIDES={"train.epochs": 0.5})
     outputs = list(map(printed, execute([*setup, train, talk, export, run, *setup, train, export], tmp_path)))
     answer, at = "I am Quill, a small assistant that was tuned with gptjax.", len(setup)
-    assert outputs[at + 1] == f"gptjax: {answer}" and f"\n{answer}\n" in outputs[at + 3].replace("\b ", "\n")
+    assert outputs[at + 1] == f"gptjax: {answer}" and f"\n{answer}\n" in outputs[at + 3]
     assert "already finished" in outputs[-2] and outputs[-1].endswith(".gguf: 145 MB\n")
     (workdir,) = (path for path in tmp_path.glob("runs/finetune-*") if path.is_dir())
     assert sum(path.stat().st_size for path in workdir.glob("checkpoints/*/**/*")) < 100e6  # The model has 540 MB.

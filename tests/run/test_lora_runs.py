@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from dataclasses import replace
 
 import jax
 import numpy as np
@@ -96,7 +97,8 @@ def test_a_base_that_is_a_run_may_train_on_and_may_itself_be_lora(project, run_f
     more |= {"train.trainable": ["blocks.mlp.*", "final_norm.scale"], "train.diagnostics_every": 2}
     seen = []
     gptjax.train(gptjax.load_config(run_file, more), tmp_path / "second", on_eval=lambda lm, _: seen.append(lm))
-    gptjax.train(None, first)
+    longer = {"train.steps": 30, "optimizer.warmup_steps": 4, "train.stop_after": 4}
+    gptjax.train(gptjax.stored_config(first, longer), first)
     lm = gptjax.load(tmp_path / "second")
     np.testing.assert_allclose(lm.logits(TOKENS), seen[0].logits(TOKENS), atol=1e-5)
     before = gptjax.load(f"{first}@3").params
@@ -126,3 +128,30 @@ def test_on_a_mesh_and_then_on_two_hosts_it_is_the_same_run(project, run_file, t
     assert metrics(tmp_path) == [pytest.approx(line, abs=1e-4) for line in metrics(project / "whole")]
     ours, expected = (gptjax.load(run).params for run in (tmp_path, project / "whole"))
     jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, atol=1e-3), ours, expected)
+
+
+@pytest.mark.one_version
+def test_a_run_as_the_base_goes_by_its_weights_and_not_its_settings(train, unbroken, tmp_path):
+    base = shutil.copytree(unbroken, tmp_path / "base")
+    train(tmp_path / "run", train__init_from=base, **LORA)
+    expected, stored = gptjax.load(tmp_path / "run").logits(TOKENS), Workdir(base)
+    config, record = stored.read_config(), stored.read_record()
+    stored.write(replace(config, optimizer=replace(config.optimizer, warmup_steps=9)), None, record)
+    np.testing.assert_array_equal(gptjax.load(tmp_path / "run").logits(TOKENS), expected)
+
+    params, notes = stored.read_params(), stored.checkpoints.notes(20)
+    params["head"] = params["head"].at[3, 5].add(1e-3)
+    shutil.rmtree(base / "checkpoints/20")
+    stored.checkpoints.save(20, {"params": params}, notes, keep=9, keep_best=False)
+    stored.checkpoints.wait()
+    with pytest.raises(gptjax.Error, match="base has another fingerprint"):
+        gptjax.load(tmp_path / "run")
+
+
+@pytest.mark.slow
+def test_the_run_and_its_base_may_lie_on_a_bucket(project, train, bucket):
+    gptjax.load(project / "base").export(f"{bucket}/base")
+    train(f"{bucket}/run", train__init_from=f"{bucket}/base", train__stop_after=3, **LORA)
+    gptjax.train(None, f"{bucket}/run")
+    found, expected = (gptjax.load(run).logits(TOKENS) for run in (f"{bucket}/run", project / "whole"))
+    np.testing.assert_array_equal(found, expected)

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from safetensors.numpy import save_file
 
-from gptjax.config import as_dict
+from gptjax.config import as_dict, extensions
 from gptjax.config.schema import with_sizes
 from gptjax.model.weights import by_name
 from gptjax.storage.hf.config import from_hf
@@ -16,7 +16,7 @@ from gptjax.storage.stored import Lora, StoredModel
 from gptjax.system import console
 from gptjax.system.errors import Error, require
 from gptjax.system.files import write_json
-from gptjax.training.trainable import factors_of
+from gptjax.training.trainable import factors_of, lora_rank
 
 _MERGED = "Export the merged model, with --format=hf."
 
@@ -52,7 +52,7 @@ def write_peft(model: StoredModel, folder: Path) -> None:
     named = {f"base_model.model.{name}": np.ascontiguousarray(tensor) for name, tensor in tensors.items()}
     save_file(named, folder / "adapter_model.safetensors", metadata={"format": "pt"})
 
-    rank, alpha = int(lora.config.train.lora_rank or 0), lora.config.train.lora_alpha
+    rank, alpha = lora_rank(lora.config), extensions.setting(lora.config.train, "lora_alpha")
     wider = {module: each for module, each in ranks.items() if each != rank}
     adapter = {
         "peft_type": "LORA",
