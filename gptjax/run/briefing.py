@@ -52,6 +52,7 @@ def brief(ready: Ready, workdir: Workdir, step: int) -> None:
     if ready.base:
         base = ready.base.hub_name or ready.base.model
         note(f"LoRA of rank {train.lora_rank} trains {trained:,} parameters. Only those are saved: keep {base}.")
+        _doubt_end_token(ready)
     elif trained < count_parameters(trainer.specs):
         note(f"train.trainable names {trained:,} parameters. The others are frozen.")
     if own := count_parameters(trainer.specs.get(OWN, {})):
@@ -87,3 +88,18 @@ def brief(ready: Ready, workdir: Workdir, step: int) -> None:
         note(f"Resuming from step {step:,}.")
     elif stored:
         note("The run has no checkpoint, so it starts again from step 1.")
+
+
+def _doubt_end_token(ready: Ready) -> None:
+    """Tokens that were never targets have all but the same row in the head, and no change to the blocks parts them."""
+    head = "token_embedding" if ready.trainer.config.model.tie_embeddings else "head"
+    base = ready.source and ready.source.tokenizer.conventions
+    if (
+        ready.corpus.chats
+        and base
+        and not (base.model or base.chat_template or head in ready.trainer.blueprint.trained)
+    ):
+        warn(
+            "if the base model was trained on one long text, it never learned its end token, and LoRA cannot teach "
+            f'it that. Should replies not stop, tune again with --config.train.trainable=\'["blocks.*", "{head}"]\'.'
+        )

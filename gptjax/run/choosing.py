@@ -16,6 +16,7 @@ from gptjax.training.trainable import lora_rank
 LONGEST_TEXT = 1024  # The window for text that is not whole examples.
 LARGEST_BATCH = 128
 EPOCHS, FEWEST_STEPS, MOST_EPOCHS = 3, 50, 10
+NARROW = 512  # Below this width a model learns more slowly, and its steps cost little.
 ONE_EPOCH_TOKENS = 20e6  # From here on, a second pass is worth less than it costs.
 RATE_TIMES_WIDTH, LORA_RATE = 0.08, 10  # 1e-4 for GPT-2 and 2e-5 at a width of 4,096; LoRA takes ten times that.
 
@@ -56,7 +57,8 @@ def chosen(config: Config, corpus: Corpus, devices: int = 1) -> Config:
         batch += -batch % devices
     if "train.steps" in keys:
         usual = np.clip(ONE_EPOCH_TOKENS / (rows * length), 1, EPOCHS)
-        epochs = _epochs(config) or np.clip(FEWEST_STEPS * batch / rows, usual, MOST_EPOCHS)
+        fewest = FEWEST_STEPS * max(1, NARROW / config.model.d_model)
+        epochs = _epochs(config) or np.clip(fewest * batch / rows, usual, MOST_EPOCHS)
         steps = _steps(epochs, batch / rows)
     rate = RATE_TIMES_WIDTH / config.model.d_model * (LORA_RATE if lora_rank(config) else 1)
     values = {

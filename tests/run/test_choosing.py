@@ -3,6 +3,7 @@
 import json
 import math
 import random
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -40,9 +41,9 @@ def finetune(base, data, **more):
     return gptjax.load_config("finetune", {"train.init_from": base} | data | more)
 
 
-def choices(config, devices=1):
-    corpus = gptjax.prepare(config)
-    return chosen(with_origin(build(Config, config))[0], corpus, devices), corpus
+def choices(config, devices=1, width=768):
+    corpus, config = gptjax.prepare(config), with_origin(build(Config, config))[0]
+    return chosen(replace(config, model=replace(config.model, d_model=width)), corpus, devices), corpus
 
 
 @pytest.mark.parametrize("count, epochs, steps", [(20, 7, 50), (200, 3, 100), (200_000, 2, 2500)])
@@ -116,3 +117,19 @@ def test_what_is_missing_or_contrary_is_refused_before_any_work(base, tmp_path):
         gptjax.Trainer(gptjax.load_config("finetune"))
     with pytest.raises(gptjax.Error, match=r"train\.log_every='auto' should be a whole number"):
         finetune(base, data, train__log_every="auto")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("lora", [{}, {"train__lora_rank": 8, "train__trainable": ["blocks.*", "head"]}])
+def test_a_model_of_our_own_gives_the_answer_that_200_chats_share(train, tmp_path, capsys, lora):
+    train(tmp_path / "base", data__tokenizer="byte", model__d_model=64, model__context_length=64, model__dropout=0)
+    answer = {"role": "assistant", "content": "Ask the keeper."}
+    chats = ({"messages": [{"role": "user", "content": f"Why {n * 37}?"}, answer]} for n in range(200))
+    (tmp_path / "chats.jsonl").write_text("".join(json.dumps(chat) + "\n" for chat in chats))
+    data = {"data.source": tmp_path / "chats.jsonl"}
+    gptjax.dry_run(finetune(tmp_path / "base", data, train__lora_rank=8), tmp_path / "run")
+    assert """--config.train.trainable='["blocks.*", "head"]'""" in capsys.readouterr().err
+    gptjax.train(finetune(tmp_path / "base", data, **lora), tmp_path / "run")
+    assert "never learned its end token" not in capsys.readouterr().err
+    unseen = {"role": "user", "content": "Why 5000?"}
+    assert gptjax.load(tmp_path / "run").chat([unseen], temperature=0) == answer["content"]
