@@ -25,6 +25,12 @@ def read(path: epath.Path, rules: int) -> Tokenizer:
     config, generation = (read_json(folder / name) if (folder / name).exists() else {} for name in MODEL_FILES)
     is_sentencepiece = path.suffix == ".model"
     conventions = Conventions.read(folder, path.name if is_sentencepiece else "tokenizer.json")
+    family = f"{config.get('model_type')} {conventions.settings.get('tokenizer_class')}"
+    require(
+        path.name != "merges.txt" or rules == 1 or "qwen" not in family.lower(),
+        f"{folder} has no tokenizer.json, and its merges.txt does not say how Qwen splits a text. "
+        "Load the tokenizer in transformers, and call save_pretrained to write that file.",
+    )
     applied = conventions if rules > 1 else Conventions()
     rows = config.get("vocab_size")  # Tokens are often added without a row in the model, which can't read them.
     tokenizer: Tokenizer

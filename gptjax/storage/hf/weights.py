@@ -86,11 +86,6 @@ def open_hf(folder: ModelFolder, settings: dict[str, Any], reading_rules: int) -
     config = from_hf(settings, folder.name)
     if not folder.on_hub:
         _weight_files(folder)  # Here this is free, and missing weights matter more than a missing tokenizer.
-    require(
-        settings["model_type"] != "qwen2" or folder.find("tokenizer.json") or not folder.find("merges.txt"),
-        f"{folder.name} has no tokenizer.json, and its merges.txt does not say how Qwen splits a text. "
-        "Load the tokenizer in transformers, and call save_pretrained to write that file.",
-    )
     tokenizer = load_tokenizer(folder.name, reading_rules=reading_rules)
     if reading_rules > 1:
         generation = text_of(as_path(path)) if (path := folder.find(GENERATION)) else None

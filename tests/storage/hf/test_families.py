@@ -140,6 +140,11 @@ def test_qwens_merges_are_not_read_by_gpt2s_rules(tmp_path):
     byte_level(["<|endoftext|>"]).save_model(str(tmp_path))
     with pytest.raises(gptjax.Error, match=r"no tokenizer\.json"):
         open_model(tmp_path)
+    for kind, settings in (("qwen3", {}), ("llama", {"tokenizer_class": "Qwen2Tokenizer"})):
+        (tmp_path / "config.json").write_text(json.dumps({"model_type": kind}))
+        (tmp_path / "tokenizer_config.json").write_text(json.dumps(settings))
+        with pytest.raises(gptjax.Error, match=r"no tokenizer\.json"):
+            gptjax.data.load_tokenizer(tmp_path)
 
 
 def test_a_long_context_costs_nothing_until_it_is_used(monkeypatch):
