@@ -75,13 +75,14 @@ def _for_chats(tokenizer: Tokenizer, settings: dict[str, Any]) -> dict[str, bool
     if settings["add_bos_token"] and ids[:1] != [settings["bos_token_id"]]:
         changes["add_bos_token"] = False
         lacking.append(tokenizer.spell(settings["bos_token_id"]))
-    if settings.get("add_space_prefix"):  # It puts that space after each marker too.
+    if "add_space_prefix" in settings:  # It puts that space after each marker too.
         added = sum(settings["tokens"][n].count(SPACE_MARK) for n in ids) - len(re.findall("[ \u2581]", chat.text))
-        if added < sum(map(bool, chat.between())):
-            changes["add_space_prefix"] = False
-            lacking.append("a space")
-            if added:
-                console.warn("in llama.cpp, a chat lacks a space that this tokenizer adds, so an id or two differ.")
+        changes["add_space_prefix"] = spaced = added >= sum(map(bool, chat.between()))
+        if added > 0 and not spaced:
+            console.warn("in llama.cpp, a chat lacks a space that this tokenizer adds, so an id or two differ.")
+        if spaced and not settings["add_space_prefix"]:
+            console.warn("the file is set up for chats. In llama.cpp, a plain prompt gets a space before it.")
+        lacking += ["a space"] * (settings["add_space_prefix"] and not spaced)
     if lacking:
         console.warn(f"the file is set up for chats. In llama.cpp, a plain prompt needs {' and '.join(lacking)} first.")
     return changes

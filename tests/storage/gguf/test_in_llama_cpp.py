@@ -230,3 +230,16 @@ def test_a_borrowed_template(tmp_path, capsys, form, opening, lacking):
         prompt = {None: "Hello", "<s>": "<s>Hello", "a space": " Hello"}[lacking]
         assert there.encode(prompt, specials=True) == [tokenizer.start_id, *tokenizer.encode("Hello")]
     assert re.findall("a plain prompt needs (.*) first", capsys.readouterr().err) == [lacking] * bool(lacking)
+
+
+@pytest.mark.parametrize("in_file", [True, False])
+def test_chats_are_spaced_as_a_llama_tokenizers_settings_say_whatever_its_file_does(tmp_path, in_file):
+    spec = json.loads(like_llama_2("normalizer")["tokenizer.json"])
+    spec["normalizer"]["normalizers"] = spec["normalizer"]["normalizers"][not in_file :]
+    settings = {"tokenizer_class": "LlamaTokenizer", "legacy": True, "add_prefix_space": not in_file}
+    template = "{{ bos_token }}{% for m in messages %}{{ m.role + ': ' + m.content + eos_token }}{% endfor %}"
+    files = {"tokenizer.json": spec, "tokenizer_config.json": settings, "chat_template.jinja": template}
+    tokenizer = load_tokenizer(write(tmp_path / "lender", files))
+    stored = stored_model(LLAMA, tokenizer, tokenizer.start_id, num_layers=1)
+    with serving(export_model(stored, tmp_path / "a.gguf", "gguf").path) as there:
+        assert_same_chat(there, tokenizer)
