@@ -131,11 +131,18 @@ def _shifted(stored_BT: np.ndarray, numbers_BT: np.ndarray, tokenizer: Tokenizer
     return np.where(led_BT, preceding_BT, stored_BT), np.where(led_BT, stored_BT, following_BT)
 
 
+def stream_flags(masked_chats: bool) -> str:
+    """Those that have examples cut anywhere. Chats can then have no document masks."""
+    return "--config.data.packing=stream" + " --config.data.document_masks=false" * masked_chats
+
+
 class Report:
     """How training and validation splits pack into a window. `train` has those that are kept whole, by their index."""
 
-    def __init__(self, sources: Sequence[Tokens], validations: Sequence[Tokens], window: int) -> None:
-        self._window, self._sources = window, len(sources)
+    def __init__(
+        self, sources: Sequence[Tokens], validations: Sequence[Tokens], window: int, masked_chats: bool = False
+    ) -> None:
+        self._window, self._sources, self._stream = window, len(sources), stream_flags(masked_chats)
         self.train = {i: Packing(split, window) for i, split in enumerate(sources) if isinstance(split, Examples)}
         distinct = {tuple(shard.digest for shard in split.shards): split for split in validations}.values()
         self._val = [Packing(split, window) for split in distinct if isinstance(split, Examples)]
@@ -174,8 +181,7 @@ class Report:
             )
             require(
                 packing.examples,
-                f"The training split{self._of(index)} holds no whole example. Use more text, or set "
-                "--config.data.packing=stream.",
+                f"The training split{self._of(index)} holds no whole example. Use more text, or set {self._stream}.",
             )
         if self._val and not self._streams_validate:
             fix = self._fix() if any(len(p.too_long) for p in self._val) else ""
@@ -196,8 +202,9 @@ class Report:
         most = too_long[spared] if spared < len(too_long) else longest  # A few may be far longer than the rest.
         nearly = f" (one of {most:,} holds 99%)" if most < longest / 2 else ""
         flags = (
-            f": set --config.model.context_length={longest}, and train.sequence_length if that is set. With "
-            "--config.data.packing=stream, they are cut instead"
+            f": set --config.train.sequence_length={longest}. If the model's context is shorter, add "
+            f"--config.model.context_length={longest}, unless its positions are learned and already trained. With "
+            f"{self._stream}, they are cut instead"
         )
         return f"A window of {longest:,} holds them all{nearly}{flags if self._sources else ''}."
 
@@ -209,5 +216,5 @@ def _too_long(*packings: Packing) -> str:
 
 def describe(corpus: Corpus, window: int) -> tuple[list[str], list[str]]:
     """Notes on how the examples are packed, and warnings of those that are left out."""
-    report = Report(corpus.sources, corpus.validations, window)
+    report = Report(corpus.sources, corpus.validations, window, bool(corpus.chats and corpus.document_masks))
     return report.notes(), report.warnings()

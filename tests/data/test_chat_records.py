@@ -79,11 +79,12 @@ def test_a_column_of_turns_can_be_named(tmp_path):
     assert examples(prepared(path, text_field="chosen"))[0] == simple(CHATS[0])
 
 
-def test_bare_lists_whose_content_has_always_been_text_stay_so_until_asked(tmp_path, capsys):
+def test_bare_lists_whose_content_has_always_been_text_stay_so_only_for_a_stored_run(tmp_path):
     path = save(tmp_path / "a.jsonl", lines(CHATS))
     assert documents_in(path)[:3] == ["No. 0", "Be brief.", "1."]
-    explain(prepared(path), settings(path))
-    assert "as chats, add: --config.data.text_field=messages" in capsys.readouterr().err
+    with pytest.raises(Error, match=r"a.jsonl holds turns.*text_field=messages.*text_field=content"):
+        prepared(path)
+    assert prepare(settings(path), lenient=True).fingerprint == prepared(path, text_field="content").fingerprint
     assert examples(prepared(path, text_field="messages"))[:2] == [simple(chat) for chat in CHATS[:2]]
 
 
@@ -118,6 +119,7 @@ def reply(**keys):
             said("a", "b", system="c")[:1] + said("a", "b", system="c"),
             "the chat template leaves out or rewrites a turn",
         ),
+        (said("a", "b", system="c")[:1] + said("a", "b", system="Rhyme."), "the chat template leaves out the system's"),
     ],
 )
 def test_a_bad_record_is_named_with_its_line_or_counted(tmp_path, record, problem):
@@ -151,6 +153,7 @@ def test_rows_hold_whole_conversations_though_each_turn_has_the_end_token(tmp_pa
             found.add("".join(case(text) for case, text in zip(cases, texts, strict=True)))
     assert found == set(map(simple, CHATS)) - set(examples(corpus, "val"))
     assert "1 of " in loader.warnings()[0] and "longer than the window of 200" in loader.warnings()[0]
+    assert "--config.data.packing=stream --config.data.document_masks=false" in loader.warnings()[0]
     with pytest.raises(Error, match="would hide a chat's turns"):
         prepared(path, packing="stream", document_masks=True)
 

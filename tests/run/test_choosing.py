@@ -3,10 +3,12 @@
 import json
 import math
 import random
+import re
 from dataclasses import replace
 
 import numpy as np
 import pytest
+from chat_styles import said, save_chats, sums
 from runs import metrics
 from small_models import LLAMA, stored_model
 
@@ -55,6 +57,17 @@ def test_it_suits_few_examples_and_many(base, tmp_path, count, epochs, steps):
     assert loader.epochs(train.steps) == pytest.approx(epochs, rel=0.45) and steps / 2 <= train.steps <= steps
     assert 1 <= len(corpus.validations[0].lengths) <= max(2, count / 10)
     assert 5 <= train.steps / train.eval_every + 1 <= 11 and 0 < config.optimizer.warmup_steps <= train.steps / 10
+
+
+def test_the_advice_on_a_chat_that_is_too_long_can_be_followed(base, tmp_path):
+    def warnings(flags):
+        config, corpus = choices(finetune(base, data | dict(re.findall(r"--config\.([\w.]+)=(\w+)", flags))))
+        return TrainLoader(corpus, context_length=config.sequence_length, batch_size=1, seed=0).warnings()
+
+    data = {"data.source": save_chats(tmp_path / "a.jsonl", [*sums(200), said("a" * 900, "b")])}
+    [warning] = warnings("")
+    longer, _, cut = warning.partition("holds them all")[2].split(". ")
+    assert "--config" in longer and "--config" in cut and warnings(longer) == warnings(cut) == []
 
 
 def test_one_outlier_does_not_set_the_window_and_text_gets_one_that_validates(base, tmp_path):

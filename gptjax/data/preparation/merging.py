@@ -13,6 +13,7 @@ from gptjax.data.checksums import block_sums, shard_digest
 from gptjax.data.damage import Origin
 from gptjax.data.examples import LENGTH
 from gptjax.data.manifest import remove
+from gptjax.data.packing import stream_flags
 from gptjax.data.preparation.parts import EXAMPLES, FATES, TRAIN, VAL, Parts
 from gptjax.data.shards import SUMS, lengths_name, shard_name
 from gptjax.system.console import Progress
@@ -123,9 +124,10 @@ def _between_examples(
     stop = span.start + int(abs(lengths).sum(dtype=np.int64))
     limit = {"train": "max_tokens", "val": "max_val_tokens"}[split]
     fix = f"Raise data.{limit}" if getattr(span.parts.data, limit) else "Give it more and shorter documents"
+    stream = stream_flags(span.parts.chats and span.parts.data.document_masks)
     require(
         (lengths > 0).any() or wanted == span.start,
-        f"The {split} split would hold no whole example. {fix}, or set --config.data.packing=stream to cut them.",
+        f"The {split} split would hold no whole example. {fix}, or set {stream} to cut them.",
     )
     about = {"count": len(lengths), "digest": digest, "prompts": span.has_prompts, "short_by": wanted - stop}
     return span._replace(stop=stop), about

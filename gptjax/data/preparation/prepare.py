@@ -35,7 +35,7 @@ def prepare(
 
     With `shard=(i, n)` this process does share i of n. The last to finish completes the corpus; the others
     return one that is not `complete`. `tokenizer` takes the place of `data.tokenizer`. `verify` reads all of an `out`
-    that is found finished. `lenient` only warns of a setting that has no effect, for a run that began with it.
+    that is found finished. `lenient` lets a setting without effect or a doubtful field pass, for a run that began so.
     Nothing in `workdir` is data, should a source's folder hold that.
     """
     index, count = shard or (0, 1)

@@ -85,6 +85,8 @@ def prepare_files(
     readers = probe(files or val_files, data.source, data)
     if files and val_files:
         readers += probe(val_files, data.val_source or f"the validation split of {data.source}", data)
+    if not job.lenient and (doubt := next((reader.doubt for reader in readers if reader.doubt), None)):
+        raise Error(doubt)
     chats = any(reader.holds_chats for reader in readers)
     require(
         not chats or all(file.skip or file.format != "tokens" for file in files + val_files),

@@ -45,11 +45,6 @@ def choose(place: str, table: Table, data: DataConfig) -> tuple[Selection | Chat
     prompts = {name: chooser.named(name) for _, name in data.prompt_parts if name}
     text = chooser.named(data.text_field) if data.text_field else chooser.guess(list(prompts.values()))
     notes = []
-    if data.reading_rules > 1 and not data.text_field and table.records and all(map(is_turn, table.records)):
-        notes.append(
-            f"Each turn in {place} is a document of its own. If each line is a list of turns, to train on those as "
-            f"chats, add: {flags(text_field=CHAT_NAMES[0])}"
-        )
     if data.prompt_field and data.reading_rules > 1:
         parts = chooser.prompt_for(text, *prompts.values())
         if more := [repr(".".join(path)) for path in parts if path not in prompts.values()]:
@@ -59,6 +54,19 @@ def choose(place: str, table: Table, data: DataConfig) -> tuple[Selection | Chat
                 raise chooser.refusal(problem, advice, f"To leave it out, add: {flags(text_field='.'.join(text))}")
             notes.append(f"{problem} {advice}")
     return Selection(text, prompts, chooser.values, data), notes
+
+
+def doubt(place: str, table: Table, data: DataConfig) -> str | None:
+    """Of bare lists of turns. Their `content` passes for a text's field, and stored runs have read it so."""
+    if data.reading_rules == 1 or data.text_field or data.has_prompts or not table.records:
+        return None
+    if not all(is_turn(record) and "content" in map(plain, record) for record in table.records):
+        return None
+    return (
+        f'{place} holds turns of chats without {{"messages": ...}} around them. If each line is a conversation, '
+        f"add {flags(text_field=CHAT_NAMES[0])}. To take each turn as a text of its own, add "
+        f"{flags(text_field='content')}."
+    )
 
 
 class _Chooser:

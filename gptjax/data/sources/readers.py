@@ -56,6 +56,8 @@ class Reader:
         """What is taken from its records. It is known once the first document is read, and None for plain text."""
         self.notes: list[str] = []
         """Sentences for the user, which are known by then too."""
+        self.doubt: str | None = None
+        """The one among them that is a reason not to begin a run."""
         self._selection: Selection | ChatSelection | None = None
         self._raw: BinaryIO | None = None
         self._unit, self._encoding = "line", data.encoding
@@ -129,7 +131,8 @@ class Reader:
 
     def _choose(self, table: choosing.Table) -> Selection | ChatSelection:
         self._selection, self.notes = choosing.choose(self.file.path, table, self.data)
-        self.fields = self._selection.fields
+        self.fields, self.doubt = self._selection.fields, choosing.doubt(self.file.path, table, self.data)
+        self.notes += [self.doubt] if self.doubt else []
         return self._selection
 
     def _place(self, number: int) -> str:

@@ -121,6 +121,9 @@ class ChatTemplate:
             # Parts of a marker may meet. But a template that looks for such characters has to see them.
             safer = self.text(wary, add_generation_prompt, day)
             text = safer if safer.translate(show) == text.translate(show) else text
+        require(
+            text, "The chat template writes nothing. Repair the model's chat_template.jinja or tokenizer_config.json."
+        )
         markers = tuple([(*match.span(), self.markers[match[0]]) for match in self._marker.finditer(text)])
         return Rendered(text.translate(show) if show else text, markers)
 
@@ -139,10 +142,15 @@ class ChatTemplate:
             replies += [body.lstrip()] * is_reply
             count += bool(sign)
         pieces = re.split(f"([{reply}{other}])", self.render(signed, day=day).text)
-        require(
-            "".join(pieces[::2]) == chat.text and len(pieces) > 2 * count and pieces.count(reply) == len(replies),
-            "The chat template leaves out or rewrites a turn of this conversation, so it is not plain what to score.",
-        )
+        if "".join(pieces[::2]) != chat.text or len(pieces) <= 2 * count or pieces.count(reply) != len(replies):
+            # Mistral's templates since v0.3 write the system's message only into a question that comes last.
+            lost = any(each["role"] == "system" and each["content"].strip() not in chat.text for each in messages)
+            raise Error(
+                "The chat template leaves out the system's message. Put its text at the start of the user's turn."
+                if lost
+                else "The chat template leaves out or rewrites a turn of this conversation, so it is not plain what "
+                "to score."
+            )
         spans: list[tuple[int, int]] = []
         end = 0
         for piece, sign in zip(pieces[:-1:2], pieces[1::2], strict=True):

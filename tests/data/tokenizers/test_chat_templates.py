@@ -116,6 +116,7 @@ RUNAWAYS = [
         ("{{ messages.append(1) }}", "failed .SecurityError"),
         ("{{ ''.__class__.__mro__ }}", "failed .SecurityError"),
         ("{% include 'other' %}", "failed"),
+        ("{# Nothing. #}", "writes nothing"),
         ("{{ raise_exception('No system role.') }}", "refuses this conversation: No system role.$"),
     ],
 )
