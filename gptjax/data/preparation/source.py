@@ -155,8 +155,10 @@ def key_of(data: DataConfig, sources: list[list[File]], tokenizer: Tokenizer | N
     settings = [first[key] for key in _FIRST_KEYS] + sorted(later.items()) + ["whole"] * may_keep_whole(data)
     vocabulary = tokenizer.fingerprint if tokenizer else [data.tokenizer, data.vocab_size, data.sample_chars]
     # Text is the same under any template, and the simple one follows from the vocabulary.
-    if tokenizer and has_own_template(tokenizer) and any(_holds_chats(files, data) for files in sources):
-        more = (*more, tokenizer.chat_template.fingerprint)
+    if tokenizer:
+        own = has_own_template(tokenizer) and tokenizer.chat_template.fingerprint
+        layout = list(filter(None, [own, tokenizer.conventions.prefix_scheme]))
+        more = (*more, *layout) if layout and any(_holds_chats(files, data) for files in sources) else more
     return digest(_RECIPE_VERSION, stamps, settings, vocabulary, *more)
 
 

@@ -87,9 +87,13 @@ class Conventions:
     def prefix_scheme(self) -> str | None:
         """Which texts between a chat's markers get a space before them: `always`, `first` or `never`.
 
-        transformers builds Llama's kind of tokenizer anew from these settings, whatever its file says.
+        transformers builds Llama's kind of tokenizer anew from these settings, whatever its file says. But for a
+        Mistral it goes by tokenizer.json, and under `legacy` by SentencePiece's model.
         """
         if self.settings.get("tokenizer_class") not in ("LlamaTokenizer", "LlamaTokenizerFast"):
+            return None
+        as_it_is = self.vocabulary_file == "tokenizer.json" or self.settings.get("legacy")
+        if as_it_is and (self.model or {}).get("model_type") in ("mistral", "ministral"):
             return None
         return (
             ("always" if self.settings.get("legacy") else "first")

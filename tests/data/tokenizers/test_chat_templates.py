@@ -1,22 +1,27 @@
 """A conversation's ids: transformers' own, with no marker from a message, and from no template that runs away."""
 
+import dataclasses
 import io
 import json
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import numpy as np
 import pytest
 import sentencepiece
 import tokenizers
-from chat_styles import STYLES, TEXTS, said, spelled, style_files, styled
+from chat_styles import STYLES, TEXTS, said, save_chats, spelled, style_files, styled, sums
+from corpora import settings
 from lenders import write
+from small_models import LLAMA, stored_model
 
 from gptjax import Error
-from gptjax.data import load_tokenizer
+from gptjax.data import load_tokenizer, prepare
 from gptjax.data.tokenizers import sandbox
 from gptjax.data.tokenizers.kinds import ByteTokenizer, CharTokenizer
 from gptjax.data.tokenizers.tuning import encode_scored, for_chats
 from gptjax.storage.hf.tokenizer import write_hf_tokenizer
+from gptjax.storage.models import export_model, open_model
 
 PLAIN = [
     said("Hello"),
@@ -181,6 +186,15 @@ def pieces_files(form, **settings):
     return files | {"tokenizer.json": library.to_str()}
 
 
+def test_the_cache_keeps_chats_apart_that_are_spaced_otherwise(tmp_path):
+    data, found = settings(save_chats(tmp_path / "a.jsonl", sums(20)), max_lost_share=1.0), set()
+    tokenizer = load_tokenizer(write(tmp_path / "lender", pieces_files("converted", legacy=False)))
+    for kind in ("llama", "mistral"):
+        tokenizer.conventions = dataclasses.replace(tokenizer.conventions, model={"model_type": kind})
+        found.add(prepare(data, tokenizer=tokenizer).tokens)
+    assert len(found) == 2
+
+
 def require_like_transformers(tokenizer, folder, chats=PLAIN):
     from transformers import AutoTokenizer
 
@@ -189,6 +203,17 @@ def require_like_transformers(tokenizer, folder, chats=PLAIN):
         for prompt in (False, True):
             expected = theirs.apply_chat_template(messages, add_generation_prompt=prompt)["input_ids"]
             assert tokenizer.encode_chat(messages, prompt) == expected
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("form", ["model", "converted"])
+@pytest.mark.parametrize("legacy", [True, False])
+def test_a_mistral_spaces_chats_as_in_transformers_which_treats_it_unlike_a_llama(tmp_path, form, legacy):
+    files = pieces_files(form, legacy=legacy) | {"chat_template.jinja": STYLES["mistral"]}
+    del files["tokenizer_config.json"]["added_tokens_decoder"]
+    model = stored_model(LLAMA, load_tokenizer(write(tmp_path / "lender", files)), sliding_window=5)
+    folder = write(Path(export_model(model, tmp_path / "mistral", "hf").path), files)
+    require_like_transformers(open_model(folder).tokenizer, folder)
 
 
 @pytest.mark.slow
