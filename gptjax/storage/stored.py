@@ -153,7 +153,7 @@ def _settled(weight: Any) -> Any:
     return weight
 
 
-def on_one_device(specs: Params) -> Any:
+def on_one_device(specs: Params | WeightSpec) -> Any:
     """Shardings for this host's first device. JAX's own constructor for them changes its name between versions."""
     sharding = jax.device_put(np.float32(0), jax.local_devices()[0]).sharding
     return jax.tree.map(lambda _: sharding, specs)
