@@ -21,7 +21,6 @@ import gptjax
 
 MODEL = "openai-community/gpt2"
 THREADS = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()  # XLA takes them all.
-CPU = Path("/proc/cpuinfo")
 WORDS = "the old river ran past a small town where people came to trade and to hear news".split()  # noqa: SIM905
 SHORT_PROMPT, LONG_PROMPT = 16, 512
 NEW_TOKENS = {1: 64, 8: 32}  # By batch size.
@@ -30,13 +29,6 @@ RIVALS = {
     "gptjax-int8": ("ctranslate2-int8", "llama.cpp-int8"),
 }
 SIDES = [side for ours, rivals in RIVALS.items() for side in (ours, *rivals)]
-# What Intel's MKL asks before it uses its fast code: the names differ between its versions.
-AS_INTEL = """
-int mkl_serv_intel_cpu_true() { return 1; }
-void *mkl_serv_get_cpu_true() { return mkl_serv_intel_cpu_true; }
-void *mkl_serv_get_cpu() { return mkl_serv_intel_cpu_true; }
-int mkl_serv_intel_cpu() { return 1; }
-"""
 
 
 def prompts(rows, length):
@@ -184,15 +176,6 @@ class LlamaCpp:
         return LONG_PROMPT / self.ask(1, LONG_PROMPT, 1)["prompt"]
 
 
-def pass_for_intel(scratch):
-    """PyTorch and CTranslate2 multiply by MKL, which holds back on AMD's processors. That would flatter gptjax."""
-    subprocess.run(
-        ["cc", "-shared", "-fPIC", "-xc", "-", "-o", scratch / "intel.so"], input=AS_INTEL.encode(), check=True
-    )
-    os.environ.update(LD_PRELOAD=str(scratch / "intel.so"), CT2_USE_MKL="1")
-    print("MKL is told that this processor is Intel's")
-
-
 def take_turns(workers, measure, rounds):
     results = {side: [] for side in workers}
     for _ in range(rounds):
@@ -262,6 +245,8 @@ if __name__ == "__main__":
             folder = args.models or Path(scratch, "models")
             if not folder.exists():  # In its own process, since a child inherits its parent's peak memory.
                 subprocess.run([sys.executable, __file__, "--serve=convert", f"--models={folder}"], check=True)
-            if not args.stock_mkl and CPU.exists() and "AuthenticAMD" in CPU.read_text():
-                pass_for_intel(Path(scratch))
+            if not args.stock_mkl:
+                from fair_mkl import pass_for_intel
+
+                pass_for_intel(scratch)
             compare(args, folder, Path(scratch))

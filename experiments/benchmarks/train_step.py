@@ -10,6 +10,7 @@ import resource
 import statistics
 import subprocess
 import sys
+import tempfile
 import time
 
 import numpy as np
@@ -184,10 +185,16 @@ if __name__ == "__main__":
     parser.add_argument("--rounds", type=int, default=9)
     parser.add_argument("--baselines", default="eager,compiled")
     parser.add_argument("--python", default=sys.executable, help="the interpreter for gptjax, to try another JAX")
+    parser.add_argument("--stock-mkl", action="store_true", help="on AMD's processors, leave the peers slow")
     parser.add_argument("--serve", choices=SIDES, help=argparse.SUPPRESS)
     args = parser.parse_args()
     if args.serve:
         serve(args.serve, args.shapes)
     else:
-        for name in args.shapes.split(","):
-            compare(name, args.rounds, args.python, args.baselines.split(","))
+        from fair_mkl import pass_for_intel
+
+        with tempfile.TemporaryDirectory() as scratch:
+            if not args.stock_mkl:
+                pass_for_intel(scratch)
+            for name in args.shapes.split(","):
+                compare(name, args.rounds, args.python, args.baselines.split(","))

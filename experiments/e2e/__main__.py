@@ -20,7 +20,7 @@ FILES = {
     "e2e_test.csv": ("testset_w_refs.csv", "edc8db685e39bb9824d5bd70c18b1c9b0412d14b527aa960e2d1c8251ee15ccd"),
 }
 LONGEST, BATCH, RESAMPLES = 64, 32, 1000
-COLOURS = {"full": study.ORANGE, "LoRA": study.BLUE, "peft": study.GREY}
+COLOURS = {"full": study.ORANGE, "LoRA": study.BLUE, "peft": "black"}
 
 
 def measure(args: argparse.Namespace) -> dict[str, Any]:
@@ -97,13 +97,18 @@ def show(results: dict[str, Any], figure: Any) -> None:
     for name, colour in COLOURS.items():
         losses, span = models[name]["losses"], max(1, len(models[name]["losses"]) // 20)
         smooth = np.convolve(losses, np.ones(span) / span, "valid")
-        left.plot(span + np.arange(len(smooth)), smooth, "--" if name == "peft" else "-", color=colour, label=name)
+        left.plot(span + np.arange(len(smooth)), smooth, ":" if name == "peft" else "-", color=colour, label=name)
     left.set(xlabel="Step", ylabel=f"Training loss, mean of {span} steps")
     left.legend(frameon=False)
     scores, halves = zip(*(each["bleu"] for each in models.values()), strict=True)
-    bars = right.bar(list(models), scores, yerr=halves, color=[COLOURS.get(name, "#bbbbbb") for name in models])
+    bars = right.bar(
+        list(models),
+        scores,
+        yerr=halves,
+        color=[(COLOURS | {"peft": study.GREY}).get(name, "#bbbbbb") for name in models],
+    )
     right.bar_label(bars, fmt="%.1f", padding=2)
-    right.set(ylabel="BLEU, with its 95% interval")
+    right.set(ylabel="BLEU, with its 95% interval", ylim=(0, 1.15 * max(scores) + 1))
 
 
 if __name__ == "__main__":
