@@ -22,7 +22,7 @@ from gptjax.training.trainable import lora_rank
 
 # Beyond this many tokens a pass, a larger microbatch takes memory and gains little speed.
 _ENOUGH_TOKENS = {"cpu": 4096, "gpu": 32_768, "tpu": 32_768}
-_ENOUGH_FOR_LORA = _ENOUGH_TOKENS | {"cpu": 512}  # Its gradient is so small that more passes cost next to nothing.
+_ENOUGH_FOR_LORA = _ENOUGH_TOKENS | {"cpu": 1024}  # Its gradient is so small that more passes cost next to nothing.
 
 
 @dataclasses.dataclass(frozen=True)
