@@ -15,7 +15,8 @@ from jax.extend.mlir.dialects import stablehlo
 from jax.interpreters import mlir
 
 _CPU = Path("/proc/cpuinfo")
-HAS_VNNI = _CPU.exists() and "avx512_vnni" in _CPU.read_text()  # Without, XLA multiplies mixed bytes one at a time.
+# Without the instructions, XLA multiplies mixed bytes one at a time. JAX 0.10.0 fails to compile their product.
+HAS_VNNI = jax.__version_info__ >= (0, 10, 2) and _CPU.exists() and "avx512_vnni" in _CPU.read_text()
 
 
 def plain_product(x_NI: jax.Array, w_OI: Any) -> jax.Array:

@@ -36,19 +36,19 @@ def test_both_products_of_bytes_are_exact(tuning):
     """Also at the extremes, where instructions that add pairs in 16 bits would saturate."""
     x, w = (RNG.integers(-128, 128, (rows, 3075), np.int8) for rows in (16, 70))
     x[0], x[1], w[0], w[1] = 127, -128, 127, -128
-    for product in (xla_bytes.plain_product, xla_bytes.vnni_product):
+    for product in [xla_bytes.plain_product] + [xla_bytes.vnni_product] * xla_bytes.HAS_VNNI:
         assert np.array_equal(jax.jit(product, compiler_options=CPU_INFERENCE[tuning])(x, w), np.int64(x) @ w.T)
 
 
-def test_xla_hands_the_mixed_bytes_to_its_library():
+def test_xla_hands_mixed_bytes_to_its_library_just_where_that_has_the_instructions():
     """If it widened them instead, the numbers would be right and the product many times slower."""
-    x, w = np.zeros((16, 768), np.int8), np.zeros((256, 768), np.int8)
-    product = jax.jit(xla_bytes.vnni_product, compiler_options=CPU_INFERENCE["a few rows"])
+    x, w = np.zeros((8, 768), np.float32), np.zeros((256, 768), np.int8)
+    product = jax.jit(int8._integer_product, compiler_options=CPU_INFERENCE["a few rows"])
     text = product.lower(x, w).compile().as_text()
-    assert "ynn" in text and "u8[17,768]" in text and "s32[256,768]" not in text
+    assert ("ynn" in text and "u8[17,768]" in text and "s32[256,768]" not in text) == xla_bytes.HAS_VNNI
 
 
-@pytest.mark.parametrize("vnni", [False, True])
+@pytest.mark.parametrize("vnni", sorted({False, xla_bytes.HAS_VNNI}))
 def test_the_integer_form_on_either_kind_of_processor_and_under_vmap(vnni, monkeypatch):
     monkeypatch.setattr(xla_bytes, "HAS_VNNI", vnni)
     x, w = TABLE[:6].reshape(2, 3, -1), int8.quantize_matrix(TABLE.T).values
