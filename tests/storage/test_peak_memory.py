@@ -71,7 +71,7 @@ def measure(folder):
 @pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="It reads the peak from /proc.")
 def test_no_way_in_or_out_holds_two_copies(tmp_path):
-    code = "import json, pathlib, sys; sys.path[:0] = sys.argv[2:]; from test_memory import measure\n"
+    code = "import json, pathlib, sys; sys.path[:0] = sys.argv[2:]; from test_peak_memory import measure\n"
     code += "print(json.dumps(measure(pathlib.Path(sys.argv[1]))))"
     command = [sys.executable, "-c", code, tmp_path, *Path(__file__).parents[:2]]
     env = os.environ | {"MALLOC_MMAP_THRESHOLD_": "65536"}  # So that what one case frees is no room for the next.
