@@ -83,9 +83,7 @@ class TrainLoader:
     def __init__(self, corpus: Corpus, *, context_length: int, batch_size: int, seed: int) -> None:
         corpus.require_complete()
         _require_streams(corpus, context_length)
-        report = Report(
-            corpus.sources, corpus.validations, context_length, bool(corpus.chats and corpus.document_masks)
-        )
+        report = Report.of(corpus, context_length)
         report.require_enough()
         self.notes, self.warnings, self._packings = report.notes, report.warnings, report.train
         self.corpus, self.context_length, self.batch_size, self.seed = corpus, context_length, batch_size, seed

@@ -8,6 +8,7 @@ import bisect
 import functools
 import itertools
 from collections.abc import Sequence
+from typing import Self
 
 import numpy as np
 
@@ -148,6 +149,10 @@ class Report:
         self._val = [Packing(split, window) for split in distinct if isinstance(split, Examples)]
         self._streams_validate = any(len(split) for split in distinct if not isinstance(split, Examples))
 
+    @classmethod
+    def of(cls, corpus: Corpus, window: int) -> Self:
+        return cls(corpus.sources, corpus.validations, window, bool(corpus.chats and corpus.document_masks))
+
     def notes(self) -> list[str]:
         return [
             f"{packing.examples:,} training examples{self._of(index)} are packed whole into {packing.rows:,} rows of "
@@ -216,5 +221,5 @@ def _too_long(*packings: Packing) -> str:
 
 def describe(corpus: Corpus, window: int) -> tuple[list[str], list[str]]:
     """Notes on how the examples are packed, and warnings of those that are left out."""
-    report = Report(corpus.sources, corpus.validations, window, bool(corpus.chats and corpus.document_masks))
+    report = Report.of(corpus, window)
     return report.notes(), report.warnings()

@@ -83,8 +83,8 @@ def record_start(ready: Ready, workdir: Workdir, step: int, frozen: dict[str, st
 
 def record_base(ready: Ready, workdir: Workdir) -> None:
     """A LoRA run with no steps left still has to learn where its base model has moved."""
-    record, config = workdir.read_record(), workdir.read_config()
-    if ready.base and record["base"] != ready.base._asdict():
+    if ready.base and (record := workdir.read_record())["base"] != ready.base._asdict():
+        config = workdir.read_config()
         train = replace(config.train, init_from=ready.config.train.init_from)
         workdir.write(replace(config, train=train), None, record | {"base": ready.base._asdict()})
         console.note(f"The run's base model is now taken from {ready.base.model}.")

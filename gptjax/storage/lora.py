@@ -70,12 +70,12 @@ def find_base(run: Workdir, moved_to: str | None = None, user: Workdir | None = 
     """The one that the run began from, as `user`, a branch of it, or else the run itself would record it now."""
     began, changed = Base(**run.read_record()["base"]), []
     beside = began.relative_path and not is_remote(run.path) and os.path.join(run.path, began.relative_path)
-    places = [place for place in (began.path, beside) if place and as_path(place).exists()]
-    for place in [moved_to] if moved_to else [*dict.fromkeys(map(os.fspath, map(as_path, places))), began.hub_name]:
+    paths = [str(as_path(place)) for place in (began.path, beside) if place and as_path(place).exists()]
+    for place in [moved_to] if moved_to else dict.fromkeys(filter(None, [*paths, began.hub_name])):
         try:
-            if place and (found := Base.of(place, user or run, began.step)).fingerprint == began.fingerprint:
+            if (found := Base.of(place, user or run, began.step)).fingerprint == began.fingerprint:
                 return found._replace(hub_name=began.hub_name)
-            changed += [place] * bool(place)
+            changed.append(place)
         except Outage:
             raise
         except (Error, OSError):
