@@ -16,6 +16,7 @@ import time
 from pathlib import Path
 
 import numpy as np
+from fair_mkl import pass_for_intel
 from train_step import config_of
 
 import gptjax
@@ -83,9 +84,13 @@ if __name__ == "__main__":
     parser.add_argument("--configs", default="shakespeare_fast,shakespeare_best")
     parser.add_argument("--rounds", type=int, default=3, help="each has its own seed")
     parser.add_argument("--python", nargs="+", default=[sys.executable], help="interpreters, to try another JAX")
+    parser.add_argument("--stock-mkl", action="store_true", help="let MKL hold back on AMD's processors")
     parser.add_argument("--baseline", nargs=2, help=argparse.SUPPRESS)
     args = parser.parse_args()
     if args.baseline:
         nanogpt(args.text, args.baseline[0], int(args.baseline[1]))
     else:
-        compare(args.text, args.python, args.configs.split(","), args.rounds)
+        with tempfile.TemporaryDirectory() as scratch:
+            if not args.stock_mkl:
+                pass_for_intel(scratch)
+            compare(args.text, args.python, args.configs.split(","), args.rounds)
