@@ -52,19 +52,20 @@ def plan(
     """What the run will cost on `hardware`, such as "v5e-8", or on this machine. No weight is allocated.
 
     `compile` asks the real compiler, `mfu` is the share of peak FLOP/s to assume, and `price` is an hour's.
+    With `train.minutes` it chooses as `train` would, and for this machine it does take a few steps to time them.
     """
-    import jax
-
     from gptjax.research.plan.costs import make_plan
     from gptjax.run.choosing import with_numbers
+    from gptjax.run.dial import dialled
+    from gptjax.run.machine import Machine
     from gptjax.run.unused import announce_unused
-    from gptjax.system.hardware import parse_hardware
 
-    devices = parse_hardware(hardware)[1] if hardware else jax.device_count()
-    asked = with_numbers(*_with_source_model(build(Config, config)), devices)
-    result = make_plan(resolve(asked), hardware, compile, mfu, price)
+    machine, (asked, tokenizer) = Machine(hardware, mfu), _with_source_model(build(Config, config))
+    choice = dialled(asked, lambda settings: data.prepare(settings, tokenizer=tokenizer), machine)
+    asked = with_numbers(choice.config, tokenizer, machine.devices)
+    result = make_plan(resolve(asked), hardware, compile, mfu, price, choice.step_seconds)
     announce_unused(asked, result.vocab_size)
-    return result
+    return replace(result, chosen=choice.values)
 
 
 def size_model(config: Any, parameters: int | str) -> tuple[dict[str, Any], int]:

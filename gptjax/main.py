@@ -11,7 +11,7 @@ from typing import NoReturn
 
 from gptjax import __version__
 from gptjax.config import extensions
-from gptjax.system import console
+from gptjax.system import clock, console
 from gptjax.system.errors import Error, did_you_mean, exit_status
 
 COMMANDS = (
@@ -47,7 +47,7 @@ def _parser(name: str) -> argparse.ArgumentParser:
 def _overview() -> str:
     lines = [f"  {name:8} {importlib.import_module(f'gptjax.cli.{name}').__doc__}" for name in COMMANDS]
     usage = "usage: gptjax [COMMAND] FLAGS\n\ncommands (train is the default):"
-    return "\n".join([usage, *lines, "\n`gptjax COMMAND --help` shows its flags. To begin: gptjax --config=tiny"])
+    return "\n".join([usage, *lines, "\n`gptjax COMMAND --help` shows its flags. To begin: gptjax --minutes=2"])
 
 
 def parse(arguments: Sequence[str]) -> argparse.Namespace:
@@ -119,6 +119,7 @@ def _to_nowhere(descriptor: int) -> None:
 
 def run() -> NoReturn:
     """The program's entry point."""
+    clock.start()
     sys.unraisablehook = _report_unraisable
     warnings.filterwarnings("ignore", "coroutine .* was never awaited", RuntimeWarning)  # Those that had not begun.
     if "--json" in sys.argv and not sys.stdout:

@@ -1,6 +1,8 @@
-"""Measures what each switch of the modern recipe is worth, on the corpus that it was tuned on and on another."""
+"""Measures what each part of the recipe is worth, on the corpus that it was tuned on and on another."""
 
 import argparse
+import json
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -8,6 +10,8 @@ from scipy import stats
 
 import gptjax
 from experiments import study
+from experiments.ablation import parts
+from gptjax.config.extensions import import_file
 
 CORPORA = {
     "Shakespeare": {"data.source": "tiny_shakespeare"},
@@ -38,16 +42,32 @@ SEEDS = 3
 
 
 def measure(args: argparse.Namespace) -> dict[str, Any]:
-    """By corpus and change, each seed's validation loss."""
-    changes = {name: CHANGES[name] for name in ("the recipe", "AdamW for Muon")} if args.quick else CHANGES
-    losses = {}
-    for corpus in ["Python"] if args.quick else CORPORA:
-        config = study.load_config(args, CORPORA[corpus], own=["seed", *CORPORA["Python"]])
-        runs = gptjax.sweep(config, args.workdir / corpus, {"seed": range(SEEDS)}, list(changes.values()))
+    """By corpus and change, each seed's validation loss; and by change, the seconds that its steps took."""
+    changes, corpora, own = CHANGES, CORPORA, ["seed", *CORPORA["Python"]]
+    if args.parts:
+        args.workdir /= "parts"
+        args.workdir.mkdir(exist_ok=True)
+        changes, corpora = parts.CHANGES, parts.corpora(args.workdir, args.quick)
+        import_file(Path(__file__).with_name("extension.py"))
+    if args.quick:
+        changes, corpora = dict([*changes.items()][:3:2]), {"Python": corpora["Python"]}
+    losses, seconds = {}, []
+    for corpus, settings in corpora.items():
+        config, folder = study.load_config(args, settings, own), args.workdir / corpus
+        runs = gptjax.sweep(config, folder, {"seed": range(SEEDS)}, list(changes.values()), parallel=args.parallel)
         if failed := [run for run in runs if run.status != "finished"]:
             raise gptjax.Error(f"The run in {failed[0].workdir} did not finish. {failed[0].message or ''}")
         losses[corpus] = dict(zip(changes, np.reshape([r.val_loss for r in runs], (-1, SEEDS)).tolist(), strict=True))
-    return {"losses": losses}
+        seconds.append(np.reshape([training_seconds(run.workdir) for run in runs], (-1, SEEDS)).min(axis=1))
+    return {"losses": losses, "seconds": dict(zip(changes, np.sum(seconds, axis=0).tolist(), strict=True))}
+
+
+def training_seconds(workdir: str) -> float:
+    """At the run's best pace, which other work disturbs least."""
+    config = gptjax.stored_config(workdir)
+    lines = [json.loads(line) for line in Path(workdir, "metrics.jsonl").read_text().splitlines()]
+    tokens = config.train.steps * config.train.batch_size * config.model.context_length
+    return tokens / max(line.get("tokens_per_second") or 0 for line in lines)
 
 
 def difference(losses: list[float], baseline: list[float]) -> tuple[float, float]:
@@ -66,7 +86,8 @@ def show(results: dict[str, Any], figure: Any) -> None:
         means, halves = np.transpose([difference(losses[name], losses[recipe]) for name in names])
         columns.append([f"{np.mean(losses[recipe]):.3f}", *map("{:+.3f} ± {:.3f}".format, means, halves)])
         axes.errorbar(means, np.arange(len(names)) + shift, xerr=halves, fmt="o", color=colour, label=corpus)
-    study.print_table(["change", *results["losses"]], zip([recipe, *names], *columns, strict=True))
+    times = [f"{seconds / results['seconds'][recipe]:.2f}" for seconds in results["seconds"].values()]
+    study.print_table(["change", *results["losses"], "time"], zip([recipe, *names], *columns, times, strict=True))
     axes.axvline(0, color=study.GREY, linewidth=1)
     axes.set_yticks(range(len(names)), names)
     axes.set(xlabel="Validation loss above the recipe's, with 95% intervals", ylim=(len(names) - 0.5, -0.5))
@@ -74,4 +95,7 @@ def show(results: dict[str, Any], figure: Any) -> None:
 
 
 if __name__ == "__main__":
-    study.run(study.flags("ablation", __doc__), measure, show)
+    parser = study.flags("ablation", __doc__)
+    parser.add_argument("--parts", action="store_true", help="the parts of `modern`, and those that were left out")
+    parser.add_argument("--parallel", type=int, default=0, metavar="N", help="train in so many processes")
+    study.run(parser, measure, show)

@@ -4,6 +4,7 @@ import argparse
 from typing import Any
 
 from gptjax.config.limits import RANGES
+from gptjax.system.errors import require
 
 
 def add_config(parser: argparse.ArgumentParser, required: bool = True) -> None:
@@ -15,6 +16,24 @@ def add_config(parser: argparse.ArgumentParser, required: bool = True) -> None:
         "--config.KEY=VALUE changes one setting",
     )
     parser.set_defaults(overrides={})  # main.py fills it, since argparse cannot take open-ended flags.
+
+
+def add_minutes(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--minutes",
+        metavar="N",
+        help="choose the model's size and the run's length to take so long in all; with a --config of a fixed size, "
+        "only the length",
+    )
+
+
+def config_for_minutes(args: argparse.Namespace) -> str | None:
+    """Turns `--minutes` into its setting. Returns the config that goes with it, unless another is named."""
+    if args.minutes is None:
+        return None
+    require("train.minutes" not in args.overrides, "--minutes is --config.train.minutes. Leave one of them out.")
+    args.overrides["train.minutes"] = args.minutes
+    return "finetune" if "train.init_from" in args.overrides else "modern"
 
 
 def add_model(parser: argparse.ArgumentParser) -> None:

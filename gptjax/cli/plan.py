@@ -14,6 +14,7 @@ EXAMPLE = "gptjax plan --config=gpt2 --hardware=v5e-8 --price=9.6"
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
     flags.add_config(parser, required=False)
+    flags.add_minutes(parser)
     parser.add_argument("--hardware", metavar="H", help="such as v5e-8, v5p-128 or h100-8 (default: this machine)")
     parser.add_argument("--compile", action="store_true", help="ask the compiler, from the tpu or cuda-compile extra")
     parser.add_argument(
@@ -24,8 +25,13 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    require(args.config or args.parameters, "Give --config to plan a run, or --parameters to size a model.")
-    base = args.config or "125m"
+    timed = flags.config_for_minutes(args)
+    require(
+        args.config or args.parameters or timed,
+        "Give --config to plan a run, or --parameters or --minutes to size one.",
+    )
+    require(not (timed and args.parameters), "--minutes and --parameters each decide the length. Leave one out.")
+    base = args.config or timed or "125m"
     config, overrides, text = gptjax.load_config(base, args.overrides), {}, None
     if args.parameters:
         from gptjax.research.plan.sizing import config_file

@@ -17,11 +17,12 @@ if TYPE_CHECKING:
     from gptjax.run.outcome import TrainResult
     from gptjax.run.rehearsal import DryRun
 
-EXAMPLE = "gptjax train --config=tiny --config.data.source=novel.txt --workdir=runs/novel"
+EXAMPLE = "gptjax train --minutes=10 --config.data.source=novel.txt --workdir=runs/novel"
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
     flags.add_config(parser, required=False)
+    flags.add_minutes(parser)
     parser.add_argument(
         "--workdir",
         metavar="DIR",
@@ -34,6 +35,9 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
+    timed = flags.config_for_minutes(args)
+    if args.config is None and "train.branch_from" not in args.overrides:
+        args.config = timed
     config, workdir = _from_file(args) if args.config is not None else _from_run(args)
     options: dict[str, Any] = {"restart": True} if args.restart else {}
 
@@ -61,7 +65,7 @@ def run(args: argparse.Namespace) -> int:
             print(console.printable(_summary(result) + (f"\n{diverged}" if diverged else "")), flush=True)
         if result.status == "finished" and not (status or diverged) and jax.process_count() == 1:
             _print_samples(config, result.workdir)
-            _suggest_chat(result.workdir)
+            _suggest_use(result.workdir)
     return status
 
 
@@ -89,7 +93,8 @@ def _from_run(args: argparse.Namespace) -> tuple[Any, str]:
         args.workdir,
         "A branch needs a folder of its own. Give --workdir."
         if "train.branch_from" in args.overrides
-        else "Give --config to start a run, or --workdir to resume one. `gptjax configs` lists the shipped configs.",
+        else "Give --minutes or --config to start a run, or --workdir to resume one. "
+        "`gptjax configs` lists the shipped configs.",
     )
     gptjax.connect(args.coordinator, args.num_processes, args.process_id)
     return gptjax.stored_config(args.workdir, args.overrides), args.workdir
@@ -145,9 +150,12 @@ def _print_samples(config: Any, workdir: str) -> None:
         console.warn(f"no samples: {error}")
 
 
-def _suggest_chat(workdir: str) -> None:
+def _suggest_use(workdir: str) -> None:
     from gptjax.data import load_tokenizer
 
     with contextlib.suppress(gptjax.Error):  # The run is safe.
+        model = shlex.quote(f"--model={workdir}")
         if load_tokenizer(workdir).conventions.chat_template:
-            console.note(f"To talk to it: gptjax chat {shlex.quote(f'--model={workdir}')}")
+            console.note(f"To talk to it: gptjax chat {model}")
+        else:
+            console.note(f'\nTo continue a text of your own: gptjax sample {model} --prompt="..."')

@@ -39,10 +39,12 @@ LATER_KEYS = {
     "model": (
         *("block", "sliding_window", "window_pattern"),
         *("rope_factor", "rope_original_context", "rope_low_freq_factor", "rope_high_freq_factor"),
+        *("convolution", "ngram_length", "ngram_rows"),
     ),
+    "optimizer": ("ngram_decay",),
     "train": (
         *("trainable", "branch_from", "keep_every", "diagnostics_every", "skip_spikes"),
-        *("eval_tasks", "eval_tasks_limit", "sample_every", "lora_rank", "lora_alpha", "epochs"),
+        *("eval_tasks", "eval_tasks_limit", "sample_every", "lora_rank", "lora_alpha", "epochs", "minutes"),
     ),
 }
 

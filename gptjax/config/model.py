@@ -100,6 +100,12 @@ class ModelConfig(Extensible):
     """A pair with fewer turns than this is slowed by all of `rope_factor`."""
     rope_high_freq_factor: float = 4.0
     """A pair with more turns than this keeps its speed. Those between the two are blended."""
+    convolution: int = 0
+    """Each channel of the MLP's input is mixed over so many tokens, its own the last; 0 for none. Try 4."""
+    ngram_length: int = 1
+    """A token's embedding gains one for each run of 2 up to so many tokens that ends with it; 1 for none."""
+    ngram_rows: int = 32_768
+    """The size of the one table into which those runs are hashed."""
 
     def __post_init__(self) -> None:
         require_within("model.", self)
@@ -108,6 +114,10 @@ class ModelConfig(Extensible):
             self.architecture != "toy"
             or not (self.num_layers > 1 or self.tie_embeddings or self.dropout or self.mup_base_width),
             "The toy model has one layer, and no tying, dropout or muP. For those, use model.architecture=gpt.",
+        )
+        require(
+            self.architecture != "toy" or not own_parts(self),
+            "The toy model has no convolution and no n-grams. For those, use model.architecture=gpt.",
         )
         require_choice("model.norm", self.norm, NORMS)
         require_choice("model.positions", self.positions, POSITIONS)
@@ -178,6 +188,12 @@ def window_period(config: ModelConfig) -> tuple[int | None, ...]:
 
 def layer_windows(config: ModelConfig) -> list[int | None]:
     return list(itertools.islice(itertools.cycle(window_period(config)), config.num_layers))
+
+
+def own_parts(config: ModelConfig) -> dict[str, int]:
+    """The switches that are on and that no other library has, each with the value that turns it off."""
+    defaults = {key: getattr(ModelConfig, key) for key in ("convolution", "ngram_length")}
+    return {key: off for key, off in defaults.items() if extensions.setting(config, key) != off}
 
 
 def rope_scaling(config: ModelConfig) -> RopeScaling | None:

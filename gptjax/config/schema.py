@@ -22,11 +22,21 @@ from gptjax.system.errors import Error, did_you_mean, require
 Section = TypeVar("Section")
 # No setting, but a record of which settings came from flags. A ConfigDict keeps it as an attribute, out of sight.
 OVERRIDDEN = "overridden"
-AUTO = "auto"  # As the value of one of these, it leaves the number to `run/choosing.py`.
+AUTO = "auto"
+# As the value of one of these, it leaves the number to `run/choosing.py`, which needs only the model and the data.
 CHOOSABLE = (
     *("train.steps", "train.batch_size", "train.sequence_length", "train.eval_every"),
     *("optimizer.learning_rate", "optimizer.warmup_steps"),
 )
+# With `train.minutes`, `run/dial.py` chooses these.
+SIZED = (
+    *("model.num_layers", "model.d_model", "model.num_heads", "model.head_dim", "model.context_length"),
+    *("model.init_std", "model.ngram_length", "model.ngram_rows"),
+    *("data.vocab_size", "data.sample_chars", "data.max_tokens"),
+    *("optimizer.learning_rate", "optimizer.weight_decay", "optimizer.ngram_decay", "optimizer.muon_momentum"),
+    *("train.steps", "train.batch_size", "train.eval_every", "train.final_eval_tokens", "train.dtype"),
+)
+_STAND_INS = {"model.head_dim": 64}  # Unlike its default, it suits any width and any number of heads.
 
 
 @dataclass(frozen=True)
@@ -56,6 +66,12 @@ class Config:
 def resolve(config: Config) -> Config:
     """Fills in every setting that follows from others. Call it after all overrides."""
     model, data, optimizer, train = config.model, config.data, config.optimizer, config.train
+    unsized = [key for key in config.automatic if key not in CHOOSABLE]
+    require(
+        not unsized,
+        f"{''.join(unsized[:1])} is auto, and only `train` and `plan` choose it, given --minutes. "
+        "Give that, or a number, or a config with a depth, such as modern:4.",
+    )
     require(
         config.sequence_length <= model.context_length,
         f"train.sequence_length={train.sequence_length} exceeds model.context_length={model.context_length}. "
@@ -121,7 +137,7 @@ def build(section: type[Section], values: Any, prefix: str = "") -> Section:
             if left := [f"{key}.{name}" for name, each in given if _is_auto(f"{key}.{name}", each)]:
                 checked["automatic"] = (*checked.get("automatic", ()), *left)
         elif _is_auto(f"{prefix}{key}", value):
-            continue
+            checked |= {key: _STAND_INS[prefix + key]} if prefix + key in _STAND_INS else {}
         elif key in kinds:
             checked[key] = convert(f"{prefix}{key}", value, kinds[key])
         else:
@@ -135,7 +151,7 @@ def build(section: type[Section], values: Any, prefix: str = "") -> Section:
 
 
 def _is_auto(key: str, value: Any) -> bool:
-    return key in CHOOSABLE and isinstance(value, str) and value == AUTO
+    return key in (*CHOOSABLE, *SIZED) and isinstance(value, str) and value == AUTO
 
 
 def as_dict(section: Any) -> dict[str, Any]:

@@ -42,6 +42,8 @@ class OptimizerConfig(Extensible):
     """Decay of Muon's Nesterov momentum."""
     muon_rms: float = 0.2
     """The size of Muon's updates, in learning rates. AdamW's are about 0.2, so the two can share a rate."""
+    ngram_decay: float = 1.0
+    """The `weight_decay` of the table of `model.ngram_length`, which would otherwise memorise the text."""
 
     def __post_init__(self) -> None:
         extensions.require_known("optimizer", self.name)
@@ -127,6 +129,8 @@ class TrainConfig(Extensible):
     """The product of LoRA's factors is multiplied by `lora_alpha / lora_rank`."""
     epochs: float | None = None
     """So many passes over the training data. It takes the place of `steps`."""
+    minutes: float | None = None
+    """So long on this machine, all told. It takes the place of `steps`, and decides what a config leaves `auto`."""
 
     def __post_init__(self) -> None:
         require_within("train.", self)

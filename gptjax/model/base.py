@@ -12,13 +12,15 @@ from flax import linen as nn
 from gptjax.config import extensions
 from gptjax.config.model import layer_windows, window_period
 from gptjax.model.execution import Execution
-from gptjax.model.part import Part, Place, fold_in
+from gptjax.model.part import FIRST_STATES, STATES, Part, Place, fold_in
 from gptjax.model.weights import Params, Weighted, map_declared, specs_of
 from gptjax.ops.accelerators import is_attention_result
 from gptjax.ops.cache import Cache
 from gptjax.ops.cross_entropy import Head
 
-Caches = list[Any]  # For each layer, its states by their names; or just the `Cache`, if its attention has the only one.
+# For each layer, its states by their names; or just the `Cache`, if its attention has the only one. One more entry
+# follows if a part before the blocks has states.
+Caches = list[Any]
 
 _SAVED_BY_REMAT = {
     "matmuls": jax.checkpoint_policies.save_from_both_policies(
@@ -53,7 +55,7 @@ class Model(Weighted):
     @nn.nowrap
     def attentions(self) -> int:
         """How many a block has."""
-        return sum(isinstance(state, Cache) for state in self._declarations().get("states", {}).values())
+        return sum(isinstance(state, Cache) for state in self._declarations().get(STATES, {}).values())
 
     @nn.nowrap
     def empty_caches(self, rows: int, slots: int) -> Caches:
@@ -63,13 +65,23 @@ class Model(Weighted):
             zeros = functools.partial(jax.tree.map, lambda x_L1: jnp.zeros((rows, *x_L1.shape[2:]), x_L1.dtype))
             return jax.tree.map(jnp.zeros_like, cache) if isinstance(state, Cache) else zeros(state)
 
-        states, caches = self._declarations().get("states", {}), Cache.empty(self.config, rows, slots, self.execution)
-        return [{name: empty(state, cache) for name, state in states.items()} for cache in caches]
+        states, caches = self._declarations().get(STATES, {}), Cache.empty(self.config, rows, slots, self.execution)
+        first = self._declarations().get(FIRST_STATES, {})
+        first = jax.tree.map(lambda x_1: jnp.zeros((rows, *x_1.shape[1:]), x_1.dtype), first)
+        return [{name: empty(state, cache) for name, state in states.items()} for cache in caches] + [first] * bool(
+            first
+        )
 
     @nn.nowrap
     def _declarations(self) -> dict[str, Any]:
         parts = tuple(extensions.find(kind, self.config) for kind in ("block", "attention", "mlp"))
         return _declarations(self.clone(execution=Execution(self.execution.dtype)), parts)
+
+    def before_blocks(self, name: str, function: Callable[[Part], Any], place: Place, caches: Caches | None) -> tuple:
+        """The result of a part that the model has once, and the caches with its states."""
+        caches = caches and [*caches[:-1], dict(caches[-1])]
+        here = dataclasses.replace(place, index=None, states=caches[-1] if caches else None)
+        return Part(self.config, self.execution, function=function, place=here, name=name)(), caches
 
     def declare_blocks(self, block: nn.Module, *inputs: Any) -> tuple:
         """While initializing: draws the block's weights for each layer. Returns its result and its collections."""

@@ -5,6 +5,7 @@ The block, the attention and the MLPs are registered and written as an extension
 Array names end in their axes:
     B sequences   T positions   S keys' positions   D model width       F MLP width
     V vocabulary  L layers      H query heads       K key-value heads   E head width
+    N recent tokens
 """
 
 import functools
@@ -58,12 +59,15 @@ class GPT(Model):
         if c.positions == "learned":
             table_TD = self.weight("position_embedding", (c.context_length, D), "position", (None, "embed"))
             x_BTD += embed(table_TD, positions_BT)
+        place = Place(tokens_BT, positions_BT, Mask(segments_BT), keys_B)
+        if extensions.setting(c, "ngram_length") > 1:
+            ngrams_BTD, caches = self.before_blocks("ngrams", ngram_embedding, place, caches)
+            x_BTD += ngrams_BTD
         if c.embedding_norm:
             x_BTD = self.norm("embedding_norm", x_BTD)
         x_BTD = constrain(x_BTD.astype(self.execution.dtype), "batch", None, None)
         x_BTD = dropout(x_BTD, c.dropout, fold_in(keys_B, 0))
 
-        place = Place(tokens_BT, positions_BT, Mask(segments_BT), keys_B)
         x_BTD, caches = self.blocks(functools.partial(Layer, function=_block), x_BTD, place, caches)
         x_BTD = self.finish(x_BTD)
 
@@ -76,6 +80,25 @@ class GPT(Model):
         """From the residual stream to what the head reads."""
         x_D = self.norm("final_norm", x_D)
         return x_D if self.config.width_ratio == 1 else x_D / self.config.width_ratio
+
+
+def ngram_embedding(layer: Part) -> jax.Array:
+    """The sum of a row for the last 2 tokens, one for the last 3, and so on. Stored models depend on this hash."""
+    c = layer.config
+    table = layer.stored_weight("table", (c.ngram_rows, c.d_model), "ngram", ("vocab", "embed"))
+    recent_BTN = layer.history("tokens", layer.tokens_BT.astype(jnp.uint32) + 1, c.ngram_length)
+    hash_BT, rows = recent_BTN[..., -1], []
+    for back in range(2, c.ngram_length + 1):
+        hash_BT = (hash_BT ^ hash_BT >> 15) * jnp.uint32(2_654_435_761) + recent_BTN[..., -back] * 40_503
+        rows.append(hash_BT % c.ngram_rows)
+    return embed(table, jnp.stack(rows, axis=-1)).sum(axis=-2)
+
+
+def convolved(layer: Part, x_BTD: jax.Array, length: int) -> jax.Array:
+    """Adds to each channel a weighted sum of its last `length` values."""
+    taps_ND = layer.weight("convolution", (length, x_BTD.shape[-1])).astype(x_BTD.dtype)
+    recent_BTND = layer.history("convolution", x_BTD, length)
+    return x_BTD + sum(x * tap_D for x, tap_D in zip(jnp.unstack(recent_BTND, axis=2), taps_ND, strict=True))
 
 
 @register("block", "pre_norm")
@@ -117,8 +140,8 @@ class Layer(Part):
         return self._branch(name, _attention, x_BTD)
 
     def mlp(self, x_BTD: jax.Array, name: str = "mlp") -> jax.Array:
-        """The configured MLP, and its dropout."""
-        return self._branch(name, functools.partial(_configured, "mlp"), x_BTD)
+        """The configured MLP, from its convolution to its dropout."""
+        return self._branch(name, _mlp, x_BTD)
 
     def attend(self, q_BTHE: jax.Array, k_BSKE: jax.Array, v_BSKE: jax.Array) -> jax.Array:
         """For an attention: softmax attention under the layer's mask, by the fastest kernel."""
@@ -153,6 +176,11 @@ def _block(layer: Layer, x_BTD: jax.Array) -> jax.Array:
     y_BTD = layer.shard(_configured("block", layer, x_BTD), "batch", None, None)
     layer._send(ACTIVATIONS, STREAM, (x_BTD, y_BTD))
     return gauge_output(layer, y_BTD)
+
+
+def _mlp(layer: Layer, x_BTD: jax.Array) -> jax.Array:
+    length = extensions.setting(layer.config, "convolution")
+    return _configured("mlp", layer, convolved(layer, x_BTD, length) if length else x_BTD)
 
 
 def _attention(layer: Layer, x_BTD: jax.Array) -> jax.Array:

@@ -17,6 +17,7 @@ from gptjax.ops.sharding import constrain
 from gptjax.system.errors import require
 
 FIGURES, LOSSES = "figures", "losses"  # The Flax collections in which they leave the model.
+STATES, FIRST_STATES = "states", "first_states"  # What decoding keeps for a block, and for a part before the blocks.
 LOOPS_NAMES = "step loss learning_rate grad_norm any_scored val_loss val_bpb tokens_per_second mfu".split()  # noqa: SIM905
 LOOPS_NAMES += ["val_loss_by_source"]
 
@@ -29,7 +30,7 @@ class Place:
     positions_BT: jax.Array
     mask: Mask
     keys_B: jax.Array | None = None  # Only in training.
-    index: Any = 0
+    index: Any = 0  # None, before the blocks.
     states: dict[str, Any] | None = None  # Only in decoding: what each part kept of the text so far, by its name.
     names: set[tuple[str, str]] = dataclasses.field(default_factory=set, init=False)
     draws: Iterator[int] = dataclasses.field(default_factory=itertools.count, init=False)
@@ -122,7 +123,7 @@ class Part(Weighted, kw_only=True):
         if self.place.states is not None:
             self.place.states[self._dotted(name)] = state
         elif self.is_initializing():  # So that the model knows what decoding will keep.
-            self._send("states", self._dotted(name), state)
+            self._send(FIRST_STATES if self.place.index is None else STATES, self._dotted(name), state)
 
     @nn.nowrap
     def _emit(self, collection: str, name: str, scalar: Any) -> None:

@@ -21,7 +21,7 @@ from gptjax.ops.sharding import Axes
 from gptjax.system.errors import require, require_choice
 
 Params = dict[str, Any]  # Nested dicts of arrays.
-Role = Literal["embedding", "position", "matrix", "head", "bias", "norm"]
+Role = Literal["embedding", "position", "ngram", "matrix", "head", "bias", "norm"]
 WEIGHT_AXES = ("embed", "heads", "mlp", "vocab", None)
 
 
@@ -119,7 +119,7 @@ class Weighted(nn.Module):
 
 def _usual_std(c: ModelConfig, spec: WeightSpec) -> float:
     if spec.role != "matrix":
-        return 0 if spec.role in ("bias", "norm") or (spec.role == "head" and c.zero_init) else c.init_std
+        return 0 if spec.role in ("bias", "norm", "ngram") or (spec.role == "head" and c.zero_init) else c.init_std
     std = c.init_std * c.width_ratio**-0.5
     if spec.axes[-1] == "embed":  # It writes to the residual stream. GPT-2's rule keeps that independent of depth.
         std *= 0 if c.zero_init else (2 * c.num_layers) ** -0.5
@@ -132,7 +132,7 @@ def _checked(name: str, spec: WeightSpec) -> WeightSpec:
     for axis in axes:
         require(axis in WEIGHT_AXES, f"The weight {name} has the unknown axis {axis!r}. Choose from {WEIGHT_AXES}.")
     require(len(axes) == len(shape), f"The weight {name} has the shape {shape} but the axes {axes}. Name each axis.")
-    fits = {"matrix": len(shape) >= 2, "embedding": len(shape) == 2, "head": len(shape) == 2}.get(role, True)
+    fits = len(shape) == 2 if role in ("embedding", "ngram", "head") else role != "matrix" or len(shape) >= 2
     require(fits and spec.size > 0, f"The weight {name} cannot be a {role} of shape {shape}.")
     return spec
 

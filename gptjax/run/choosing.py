@@ -7,10 +7,11 @@ from typing import Any
 import numpy as np
 
 from gptjax.config import Config, DataConfig, extensions, flatten
+from gptjax.config.schema import CHOOSABLE, resolve
 from gptjax.data import Corpus, Tokenizer, TrainLoader, prepare
 from gptjax.data.examples import Examples
 from gptjax.system import console
-from gptjax.system.errors import require
+from gptjax.system.errors import Error, require
 from gptjax.training.trainable import lora_rank
 
 LONGEST_TEXT = 1024  # The window for text that is not whole examples.
@@ -19,11 +20,17 @@ EPOCHS, FEWEST_STEPS, MOST_EPOCHS = 3, 50, 10
 NARROW = 512  # Below this width a model learns more slowly, and its steps cost little.
 ONE_EPOCH_TOKENS = 20e6  # From here on, a second pass is worth less than it costs.
 RATE_TIMES_WIDTH, LORA_RATE = 0.08, 10  # 1e-4 for GPT-2 and 2e-5 at a width of 4,096; LoRA takes ten times that.
+_UNITS = ("minutes", "epochs")  # Of a run's length, beside steps.
 
 
 def open_keys(config: Config) -> list[str]:
     """Those that are yet to be chosen."""
-    return list(dict.fromkeys([*config.automatic, *["train.steps"] * bool(_epochs(config))]))
+    return list(dict.fromkeys([*config.automatic, *["train.steps"] * bool(_epochs(config) or minutes_of(config))]))
+
+
+def is_unsized(config: Config) -> bool:
+    """Whether it leaves open what only `train.minutes` can decide."""
+    return not {*config.automatic} <= {*CHOOSABLE}
 
 
 def require_choosable(config: Config) -> None:
@@ -33,7 +40,12 @@ def require_choosable(config: Config) -> None:
         "train.steps" not in keys or not data.fit_to_run or data.max_tokens,
         "The run takes its length from the data, and data.fit_to_run the data's from the run. Set that to false.",
     )
-    if "optimizer.learning_rate" in keys:
+    if is_unsized(config):
+        require(
+            not config.train.init_from,
+            "The model in train.init_from has its size already. To tune it, give --config=finetune.",
+        )
+    elif "optimizer.learning_rate" in keys:
         require(
             config.train.init_from,
             "optimizer.learning_rate=auto is for tuning. Name a model, as in "
@@ -49,6 +61,10 @@ def chosen(config: Config, corpus: Corpus, devices: int = 1) -> Config:
     """`config` has the shape of its model, and is not yet resolved."""
     if not (keys := open_keys(config)):
         return config
+    require(
+        not minutes_of(config),
+        "train.minutes is for one run at a time. Give the numbers that `gptjax plan --minutes` prints instead.",
+    )
     length = _window(corpus, config.model.context_length) if "train.sequence_length" in keys else config.sequence_length
     rows = 1 / TrainLoader(corpus, context_length=length, batch_size=1, seed=0).epochs(1)
     batch, steps = config.train.batch_size, config.train.steps
@@ -71,7 +87,7 @@ def chosen(config: Config, corpus: Corpus, devices: int = 1) -> Config:
     }
     values = {key: value for key, value in values.items() if key in keys}
     console.note(f"Chosen for this model and data: {', '.join(f'{key}={value}' for key, value in values.items())}.")
-    return _with(config, values)
+    return with_values(config, values)
 
 
 def with_numbers(config: Config, tokenizer: Tokenizer | None, devices: int) -> Config:
@@ -79,6 +95,7 @@ def with_numbers(config: Config, tokenizer: Tokenizer | None, devices: int) -> C
     if not open_keys(config):
         return config
     require_choosable(config)
+    resolve(config)
     return chosen(config, prepare(config.data, tokenizer=tokenizer), devices)
 
 
@@ -87,15 +104,25 @@ def as_chosen(config: Config, stored: Config, its_epochs: float | None) -> Confi
     values = {key: flatten(stored)[key] for key in open_keys(config)}
     if (epochs := _epochs(config)) and its_epochs:
         values["train.steps"] = _steps(epochs, its_epochs / stored.train.steps)
-    return _with(config, values)
+    return with_values(config, values)
+
+
+def minutes_of(config: Config) -> float | None:
+    return _length(config, "minutes")
 
 
 def _epochs(config: Config) -> float | None:
-    """A flag for the steps wins over a file's epochs."""
-    epochs, flags = extensions.setting(config.train, "epochs"), {*config.overridden} - {*config.automatic}
-    both = epochs and {"train.epochs", "train.steps"} <= flags
-    require(not both, "train.epochs takes the place of train.steps. Leave one of them out.")
-    return None if "train.steps" in flags else epochs
+    return _length(config, "epochs")
+
+
+def _length(config: Config, unit: str) -> float | None:
+    """The run's length, if it is given in that unit. A flag wins over a file, and the file's steps come last."""
+    stated = [name for name in _UNITS if extensions.setting(config.train, name)]
+    flags = [name for name in (*stated, "steps") if f"train.{name}" in {*config.overridden} - {*config.automatic}]
+    given = flags or stated
+    if len(given) > 1:
+        raise Error(f"train.{given[0]} takes the place of train.{given[1]}. Leave one of them out.")
+    return extensions.setting(config.train, unit) if given == [unit] else None
 
 
 def _steps(epochs: float, epochs_a_step: float) -> int:
@@ -112,9 +139,10 @@ def _window(corpus: Corpus, context: int) -> int:
     return min(longest + -longest % 32, context)
 
 
-def _with(config: Config, values: dict[str, Any]) -> Config:
-    values = values | ({"train.epochs": None} if extensions.setting(config.train, "epochs") else {})
-    for key, value in values.items():
-        home, _, name = key.partition(".")
-        config = replace(config, **{home: replace(getattr(config, home), **{name: value})})
-    return replace(config, automatic=())
+def with_values(config: Config, values: dict[str, Any]) -> Config:
+    """`values` are by dotted key, and have the steps, which take the place of any other length."""
+    values = values | {f"train.{unit}": None for unit in _UNITS if extensions.setting(config.train, unit)}
+    for home in {key.partition(".")[0] for key in values}:
+        own = {key.partition(".")[2]: value for key, value in values.items() if key.startswith(f"{home}.")}
+        config = replace(config, **{home: replace(getattr(config, home), **own)})
+    return replace(config, automatic=tuple(key for key in config.automatic if key not in values))

@@ -8,7 +8,7 @@ from typing import Any
 
 import jax
 
-from gptjax.config import Config, ModelConfig
+from gptjax.config import Config, ModelConfig, extensions
 from gptjax.config.model import layer_windows
 from gptjax.data import Batch
 from gptjax.model import WeightSpec
@@ -119,6 +119,7 @@ def _values_a_token(
     # A norm's input and output; queries, keys, values and their result, by head and joined.
     attention = 2 * D + 2 * (H + K) * padded + joined + (H + K) * E * c.qk_norm + attention_weights
     everything = attentions * attention + 2 * D + (2 + 2 * gated) * F
+    everything += D * bool(extensions.setting(c, "convolution"))
     matmuls = attentions * (D + 2 * (H + K) * E) + D + (1 + gated) * F
     kept = {"none": everything, "matmuls": matmuls, "full": D}[remat]
     return kept, everything

@@ -6,13 +6,14 @@ from dataclasses import dataclass, replace
 
 import jax
 
-from gptjax.config import Config, extensions
+from gptjax.config import Config, DataConfig, extensions
 from gptjax.data import Corpus, TrainLoader, open_corpus
 from gptjax.data.preparation.choice import naming_tokenizer
 from gptjax.run import resume
 from gptjax.run.blueprint import Blueprint
 from gptjax.run.branch import Fork, open_origin
 from gptjax.run.choosing import chosen, open_keys
+from gptjax.run.dial import dialled
 from gptjax.run.layout import Devices, Layouts
 from gptjax.run.preparing import beside_old_data, needs_own_data, prepare_for_run, tell_of_changes, val_sets_for_run
 from gptjax.run.settings import inherit, settle
@@ -70,20 +71,26 @@ def preflight(
     asked = inherit(config, trunk.read_config() if trunk else stored, source)
     if stored:
         resume.require_same_settings(asked, stored, workdir)
-    draft, tokenizer = settle(asked), source.tokenizer if source else None
+    own, tokenizer = needs_own_data(workdir) and not dry, source.tokenizer if source else None
+
+    @functools.cache
+    def corpus_of(data: DataConfig) -> Corpus:
+        draft = replace(asked, data=data)
+        prepare_in = functools.partial(prepare_for_run, draft, workdir, stored, tokenizer, trunk)
+        if own and restart:
+            where = hosts.on_first(lambda: beside_old_data(draft, workdir, prepare_in))
+        elif own:
+            where = prepared or hosts.on_first(lambda: prepare_in(str(workdir.path / "data")))
+        else:  # Each host has a cache of its own.
+            where = prepared or hosts.on_each(lambda: prepare_in(None))
+        return open_corpus(where, data, remade=True)
+
+    asked = dialled(asked, corpus_of).config
+    draft = settle(asked)
     if not open_keys(draft):
         require_layout(draft, draft.model.vocabulary)
     base = base_of(draft, named, workdir, trunk or (workdir if stored else None))
-
-    own = needs_own_data(workdir) and not dry
-    prepare_in = functools.partial(prepare_for_run, draft, workdir, stored, tokenizer, trunk)
-    if own and restart:
-        where = hosts.on_first(lambda: beside_old_data(draft, workdir, prepare_in))
-    elif own:
-        where = prepared or hosts.on_first(lambda: prepare_in(str(workdir.path / "data")))
-    else:  # Each host has a cache of its own.
-        where = prepared or hosts.on_each(lambda: prepare_in(None))
-    corpus = open_corpus(where, draft.data, remade=True)
+    corpus = corpus_of(draft.data)
     tokenizer = trunk.read_tokenizer() if trunk else tokenizer
     if tokenizer:  # The data's is its equal, but may lack the model's chat template.
         corpus = corpus.with_tokenizer(tokenizer)

@@ -17,6 +17,7 @@ from gptjax.config import Config, extensions
 from gptjax.data.corpus import digest
 from gptjax.data.preparation.choice import tokenizer_to_store
 from gptjax.run.branch import Fork
+from gptjax.run.choosing import minutes_of
 from gptjax.run.preflight import Ready
 from gptjax.run.recall import what_was_asked
 from gptjax.run.saving import kept_so_far
@@ -65,6 +66,8 @@ def record_start(ready: Ready, workdir: Workdir, step: int, frozen: dict[str, st
     passed_over = {key: value for key in _NAMED if (value := getattr(asked.data, key)) != getattr(data, key)}
     if passed_over := earlier.get("passed_over", passed_over):
         record["passed_over"] = passed_over
+    if minutes := minutes_of(ready.config) or earlier.get("minutes"):
+        record["minutes"] = minutes
     if kept := resumed and kept_so_far(workdir):
         record["kept"] = kept
     if trainer.schedule.raises:

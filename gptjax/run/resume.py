@@ -13,7 +13,7 @@ from gptjax.data import Corpus
 from gptjax.data.corpus import digest
 from gptjax.data.preparation.vocabulary import TRAINERS
 from gptjax.model import Params
-from gptjax.run.choosing import as_chosen
+from gptjax.run.choosing import as_chosen, minutes_of
 from gptjax.storage.run.workdir import Workdir
 from gptjax.system.errors import Error
 from gptjax.system.files import PathLike
@@ -44,7 +44,9 @@ def resuming(workdir: PathLike) -> str:
 def as_stored(config: Config, stored: Config, workdir: Workdir) -> Config:
     """So that the command that began a run resumes it: under the rules and choices of then, with its tokenizer."""
     config = as_earlier(config, [key for key, value in EARLIER.items() if flatten(stored)[key] == value])
-    record = workdir.read_record()
+    record, minutes = workdir.read_record(), minutes_of(config)
+    if minutes and minutes != record.get("minutes"):
+        raise _another_run(workdir, [f"train.minutes is {record.get('minutes')} there, {minutes} here"])
     config, passed_over = as_chosen(config, stored, record.get("epochs")), record.get("passed_over", {})
     named = {key: getattr(stored.data, key) for key, value in passed_over.items() if getattr(config.data, key) == value}
     return replace(config, data=replace(config.data, **named))

@@ -28,8 +28,9 @@ _KERNEL = ["train.attention_kernel", "train.attention_block"]
 _ROTARY = [f"model.{key}" for key in ("rope_theta", *ROPE_SCALING_KEYS)]
 _SCALING = [key for key in _ROTARY if key not in ("model.rope_theta", "model.rope_factor")]
 _WINDOW = ["model.sliding_window", "model.window_pattern"]
+_NGRAMS = ["model.ngram_rows", "optimizer.ngram_decay"]
 _MUON = ["optimizer.muon_momentum", "optimizer.muon_rms"]
-_ADAMW = ["optimizer.weight_decay", "optimizer.beta1", "optimizer.beta2", "optimizer.epsilon"]
+_ADAMW = ["optimizer.weight_decay", "optimizer.beta1", "optimizer.beta2", "optimizer.epsilon", "optimizer.ngram_decay"]
 # These act outside the model's own code.
 _ALWAYS = ("model.architecture", "model.context_length", "model.vocab_size")
 
@@ -99,6 +100,8 @@ def _candidates(config: Config, vocab_size: int) -> Iterator[tuple[list[str], st
         yield _ROTARY * (model.positions != "rope"), f"with model.positions={model.positions}", None
         yield _SCALING * (model.rope_factor == 1), "without a model.rope_factor", None
         yield ["model.norm_bias"] * (model.norm != "layernorm"), f"with model.norm={model.norm}", None
+    if extensions.setting(model, "ngram_length") == 1:
+        yield [key for key in _NGRAMS if key not in taken], "without a model.ngram_length", None
     window, pattern = (extensions.setting(model, key) for key in ("sliding_window", "window_pattern"))
     if not (window and "S" in (pattern or "S")):
         yield [key for key in _WINDOW if values[key] and key not in taken], "where no layer has a window", None

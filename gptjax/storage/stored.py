@@ -24,7 +24,7 @@ Weight = np.ndarray | Int8
 # A weight is found by its dotted name, such as "mlp.up.kernel", and its layer: None outside the blocks.
 Reader = Callable[[str, int | None], Weight]
 
-QUANTIZERS = {"matrix": int8.quantize_matrix, "embedding": int8.quantize_table, "head": int8.quantize_table}
+QUANTIZERS = {"matrix": int8.quantize_matrix} | dict.fromkeys(("embedding", "ngram", "head"), int8.quantize_table)
 
 
 def part_specs(config: ModelConfig, block: bool) -> dict[str, WeightSpec]:

@@ -122,6 +122,18 @@ def stop_storing_programs() -> None:
     jax.config.update("jax_persistent_cache_min_compile_time_secs", math.inf)
 
 
+@contextlib.contextmanager
+def not_storing_programs() -> Iterator[None]:
+    import jax
+
+    before = jax.config.values["jax_persistent_cache_min_compile_time_secs"]
+    stop_storing_programs()
+    try:
+        yield
+    finally:
+        jax.config.update("jax_persistent_cache_min_compile_time_secs", before)
+
+
 def has_tpu() -> bool:
     return tpu_chips() > 0
 

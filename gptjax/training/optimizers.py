@@ -53,8 +53,13 @@ def _adam(config: OptimizerConfig) -> optax.GradientTransformation:
 
 
 def _decay(config: Config, specs: Params) -> optax.GradientTransformation:
-    decayed = jax.tree.map(lambda spec: spec.role in DECAYED_ROLES, specs)
-    return optax.add_decayed_weights(config.optimizer.weight_decay, decayed)
+    def decay(rate: float, roles: tuple[str, ...]) -> optax.GradientTransformation:
+        return optax.add_decayed_weights(rate, jax.tree.map(lambda spec: spec.role in roles, specs))
+
+    usual = decay(config.optimizer.weight_decay, DECAYED_ROLES)
+    if all(spec.role != "ngram" for spec in jax.tree.leaves(specs)):  # Checkpoints know this state's shape.
+        return usual
+    return optax.chain(usual, decay(extensions.setting(config.optimizer, "ngram_decay"), ("ngram",)))
 
 
 def build_optimizer(config: Config, specs: Params) -> optax.GradientTransformation:

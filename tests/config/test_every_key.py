@@ -33,7 +33,7 @@ SMALL = {"num_layers": 1, "d_model": 8, "num_heads": 2, "context_length": 8, "vo
 OTHERS = {
     "model": {"architecture": "toy", "num_kv_heads": 1, "head_dim": 2, "d_ff": 4, "norm": "rmsnorm", "mlp": "relu2"}
     | {"attention": "own_value", "positions": "rope", "logit_cap": 5.0, "mup_base_width": 4, "block": "no_attention"}
-    | {"sliding_window": 2, "window_pattern": "L", "rope_factor": 8.0},
+    | {"sliding_window": 2, "window_pattern": "L", "rope_factor": 8.0, "convolution": 2, "ngram_length": 2},
     "data": {"source": "a", "mixture": ("a",), "weights": (1.0,), "val_source": "a", "max_tokens": 9, "format": "csv"}
     | {"max_val_tokens": 9, "encoding": "gbk", "text_field": "a", "prompt_field": "a", "tokenizer": "char"}
     | {"tfds_dir": "a", "workers": 1, "prompt_template": "{a}", "separator": "a", "token_dtype": "uint32"}
@@ -43,7 +43,7 @@ OTHERS = {
     | {"dtype": "bfloat16", "precision": "fast", "remat": "full", "scan_layers": True, "attention_kernel": "plain"}
     | {"attention_block": 2, "init_from": "b", "stop_after": 1, "sample_prompts": ("a",), "wandb_project": "a"}
     | {"trainable": ("head",), "branch_from": "b@1", "skip_spikes": 6.0, "eval_tasks": ("a",), "eval_tasks_limit": 1}
-    | {"lora_rank": 2, "epochs": 2.0},
+    | {"lora_rank": 2, "epochs": 2.0, "minutes": 2.0},
     "mesh": {"data": 1, "fsdp": 1, "tensor": 1},
 }
 

@@ -18,6 +18,7 @@ from gptjax.ops.linear import add_bias, embed, embed_by_product, project
 from gptjax.ops.mask import Mask
 from gptjax.ops.norm import normalize
 from gptjax.ops.orthogonalize import orthogonalize, plain_orthogonalize
+from gptjax.ops.rotary import plain_turn, turn_by_product
 
 pytestmark = pytest.mark.optimized
 
@@ -35,6 +36,10 @@ def assert_twins(fast, plain, *inputs):
 
     found, expected = value_and_gradients(fast, inputs), value_and_gradients(plain, inputs)
     jax.tree.map(functools.partial(np.testing.assert_allclose, rtol=1e-4, atol=2e-5), found, expected)
+
+
+def test_turning_by_a_product():
+    assert_twins(turn_by_product, plain_turn, *normal((2, 5, 3, 6), (2, 5, 1, 3), (2, 5, 1, 3)))
 
 
 def segments(length):

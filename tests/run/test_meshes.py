@@ -54,9 +54,11 @@ def test_eight_devices_agree_with_one(flags, unbroken, tmp_path, mesh):
 
 
 @slow
-def test_muon_on_split_matrices_agrees_with_one_device(flags, train, tmp_path):
-    train(tmp_path / "one", optimizer__name="muon")
-    finish(spawn(*flags(tmp_path / "eight", *CUBE, "--config.optimizer.name=muon"), devices=8))
+def test_muon_the_convolution_and_ngrams_agree_with_one_device_when_split(flags, train, tmp_path):
+    settings = {"optimizer.name": "muon", "model.convolution": 4, "model.ngram_length": 3, "model.ngram_rows": 64}
+    train(tmp_path / "one", **settings)
+    more = [f"--config.{key}={value}" for key, value in settings.items()]
+    finish(spawn(*flags(tmp_path / "eight", *CUBE, *more), devices=8))
     assert_same_run(tmp_path / "eight", tmp_path / "one")
 
 

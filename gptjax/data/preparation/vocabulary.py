@@ -209,6 +209,12 @@ def _train_sentencepiece(sources: list[list[File]], validation: list[File], data
         raise Error(f"A {data.tokenizer} tokenizer of {data.vocab_size} tokens {problem}. {fix}.") from None
 
 
+def possible_vocab_size(refusal: Error) -> int | None:
+    """The nearest size that would do, if that is what training a tokenizer refused. Only text reaches other hosts."""
+    bound = re.search(r"Set data\.vocab_size to at (?:most|least) (\d+)", str(refusal))
+    return int(bound[1]) if bound else None
+
+
 TRAINERS: dict[str, Callable[[list[list[File]], list[File], DataConfig], Tokenizer]] = {
     "char": _train_char,
     "word": _train_word,

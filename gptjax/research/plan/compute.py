@@ -1,31 +1,16 @@
-"""Measures this machine, and predicts how long a step takes on its CPU."""
-
-import time
+"""Predicts how long a step takes on a CPU."""
 
 import jax
-import jax.numpy as jnp
-import numpy as np
 
-from gptjax.model import Execution, Params, count_parameters
+from gptjax.model import Params, count_parameters
 from gptjax.ops.orthogonalize import ROUNDS
 from gptjax.run.blueprint import Blueprint
+from gptjax.run.machine import matmul_rate as matmul_rate
 from gptjax.run.memory import scored_keys
 
 # What each thing costs a CPU, in the FLOPs that `matmul_rate` gets through in the same time. These are fitted to
 # steps on one machine; experiments/benchmarks/predicted_time.py shows how they do on another.
 _CPU_COSTS = {"dense": 1.2, "attention": 2.0, "activations": 900.0, "parameters": 400.0, "layers": 5e8}
-
-
-def matmul_rate(dtype: str = "float32", precision: str = "full") -> float:
-    """One device's FLOP/s on a large product: the best of a few tries, which other work disturbs least."""
-    n = 1024 if jax.default_backend() == "cpu" else 8192
-    x, product, seconds = jax.device_put(np.ones((n, n), jnp.dtype(dtype))), jax.jit(jnp.dot), []
-    with Execution(dtype, precision).precision_scope():
-        for _ in range(40):
-            start = time.perf_counter()
-            product(x, x).block_until_ready()
-            seconds.append(time.perf_counter() - start)
-    return 2 * n**3 / min(seconds)
 
 
 def cpu_work(blueprint: Blueprint, remat: str) -> dict[str, float]:

@@ -18,6 +18,7 @@ from gptjax.research.plan import compute, counts
 from gptjax.research.plan.plan import OPTIMAL_TOKENS_A_PARAMETER, Plan
 from gptjax.run.blueprint import Blueprint
 from gptjax.run.layout import Devices, Layouts
+from gptjax.run.machine import ASSUMED_MFU, Machine
 from gptjax.run.memory import compiled_memory
 from gptjax.storage.export.native import part_file
 from gptjax.storage.stored import QUANTIZERS, part_specs
@@ -28,7 +29,6 @@ from gptjax.system.hardware import CHIPS, chip_of, parse_hardware, tpu_devices
 from gptjax.training.objective import OWN
 from gptjax.training.trainable import LORA
 
-ASSUMED_MFU = 0.4
 ABSURD_EXCESS = 100  # Tracing a step that needs so many times the memory can take hours.
 # The shares of peak FLOP/s that others report. gptjax's own is unmeasured.
 REPORTED_MFU = {
@@ -43,9 +43,12 @@ def make_plan(
     compile: bool = False,
     mfu: float | None = None,
     price: float | None = None,
+    step_seconds: float | None = None,
 ) -> Plan:
-    """`config` is resolved. `mfu` is the share of peak FLOP/s to assume, and `price` that of an hour of it all."""
-    require(mfu is None or 1e-6 <= mfu <= 1, f"--mfu={mfu} should be a share from 1e-6 to 1, such as 0.4.")
+    """`config` is resolved. `mfu` is the share of peak FLOP/s to assume, and `price` that of an hour of it all.
+
+    `step_seconds` is the time of a step, where that is known.
+    """
     require(price is None or 0 <= price <= 1e12, f"--price={price} should be from 0 to 1e12.")
     if hardware:
         name, count = parse_hardware(hardware)
@@ -80,11 +83,10 @@ def make_plan(
 
     tokens, per_token = train.steps * config.tokens_per_step, blueprint.flops_per_token
     on_cpu = devices.example.platform == "cpu"
-    if chip:
-        peak = chip.peak(train.dtype, train.precision) * devices.count
-    else:  # A host's CPU devices share its cores.
-        peak = compute.matmul_rate(train.dtype, train.precision) * (1 if on_cpu else devices.count)
-    if mfu is None and on_cpu:
+    peak = Machine(hardware, mfu).peak(train.dtype, train.precision)
+    if step_seconds:
+        mfu = per_token * config.tokens_per_step / step_seconds / peak
+    elif mfu is None and on_cpu:
         mfu = per_token * config.tokens_per_step / compute.cpu_step_work(blueprint, (better or layout).remat)
     at_peak = per_token * tokens / peak
     seconds = at_peak / (mfu or ASSUMED_MFU)
@@ -178,7 +180,8 @@ def vocab_size(config: Config) -> int:
 
 def _parts(specs: Params) -> Params:
     """In the order in which a token meets them."""
-    order = ["token_embedding", "position_embedding", "attention_norm", "attention", "mlp_norm", "mlp", "hidden"]
+    order = ["token_embedding", "position_embedding", "ngrams", "attention_norm", "attention", "mlp_norm", "mlp"]
+    order += ["hidden"]
     rest = {name: part for name, part in specs.items() if name != "blocks"}
     parts = {f"blocks.{name}" if name in rest else name: part for name, part in specs["blocks"].items()} | rest
     return dict(sorted(parts.items(), key=lambda item: [*order, item[0]].index(item[0])))

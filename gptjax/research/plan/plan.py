@@ -58,6 +58,7 @@ class Plan:
     objective_parameters: int = 0
     frozen_model_parameters: int = 0
     lora_parameters: int = 0
+    chosen: dict[str, Any] = dataclasses.field(default_factory=dict)
 
     def __repr__(self) -> str:
         return "\n\n".join([_parameters(self), _files(self), _compute(self), _memory(self)])

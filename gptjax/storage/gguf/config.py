@@ -3,7 +3,7 @@
 from typing import Any
 
 from gptjax.config import ModelConfig, extensions
-from gptjax.config.model import layer_windows, rope_scaling
+from gptjax.config.model import layer_windows, own_parts, rope_scaling
 from gptjax.system import console
 from gptjax.system.errors import require
 
@@ -24,7 +24,7 @@ def architecture_of(config: ModelConfig) -> str:
         kind = "qwen2"
     else:
         kind = "llama"
-    needs: dict[str, Any] = {"architecture": "gpt", "attention": "causal", "logit_cap": None}
+    needs: dict[str, Any] = {"architecture": "gpt", "attention": "causal", "logit_cap": None} | own_parts(c)
     needs["norm"] = "layernorm" if classic else "rmsnorm"
     needs["mlp"] = c.mlp if c.mlp in _MLPS[kind] else _MLPS[kind][0]
     if "block" in extensions.chosen("model", c):

@@ -3,7 +3,7 @@
 from typing import Any
 
 from gptjax.config import ModelConfig, build, extensions
-from gptjax.config.model import ROPE_SCALING_KEYS, divisors, layer_windows, rope_scaling
+from gptjax.config.model import ROPE_SCALING_KEYS, divisors, layer_windows, own_parts, rope_scaling
 from gptjax.system import console
 from gptjax.system.errors import Error, require
 
@@ -227,7 +227,7 @@ def _obstacles(c: ModelConfig, kind: str) -> list[str]:
         "num_kv_heads": classic and c.kv_heads != c.num_heads,
         "head_dim": not fits,
     }
-    return [key for key, hit in obstacles.items() if hit]
+    return [key for key, hit in obstacles.items() if hit] + list(own_parts(c))
 
 
 def to_hf(config: ModelConfig, start_id: int | None, end_id: int | None, origin: str | None = None) -> dict[str, Any]:
@@ -240,7 +240,7 @@ def to_hf(config: ModelConfig, start_id: int | None, end_id: int | None, origin:
     require(
         not switches,
         f"transformers has no exact equivalent of {switches} in this model, whose nearest architecture there "
-        f"is {CLASSES[kind]}. Export with --format=gptjax, or train without that.",
+        f"is {CLASSES[kind]}. Export with --format=gptjax, or train without that, as the config portable does.",
     )
     ours = vars(c) | {"num_kv_heads": c.kv_heads, "head_dim": c.head_width, "d_ff": c.mlp_width}
     ours["qkv_bias"] = c.qkv_bias or c.attention_out_bias

@@ -51,6 +51,9 @@ MODELS = st.fixed_dictionaries(
         **dict.fromkeys(SWITCHES, st.booleans()),
         **dict.fromkeys(("d_model", "d_ff", "context_length", "vocab_size"), st.integers(1, 40)),
         "num_layers": st.integers(1, 3),
+        "convolution": st.integers(0, 3),
+        "ngram_length": st.integers(1, 3),
+        "ngram_rows": st.integers(1, 40),
         "num_heads": st.just(4),
         "num_kv_heads": st.sampled_from([1, 2, 4]),
         "head_dim": st.sampled_from([2, 6]),
@@ -67,7 +70,8 @@ def formula(m):
     attention = (D + m.qkv_bias) * (q + 2 * kv) + (q + m.attention_out_bias) * D + 2 * m.head_dim * m.qk_norm
     mlp = (D + m.mlp_bias) * F * (1 + (m.mlp == "swiglu")) + (F + m.mlp_bias) * D
     tables = V * D * (2 - m.tie_embeddings) + m.context_length * D * (m.positions == "learned") + V * m.head_bias
-    return m.num_layers * (2 * norm + attention + mlp) + norm + tables
+    tables += m.ngram_rows * D * (m.ngram_length > 1)
+    return m.num_layers * (2 * norm + attention + m.convolution * D + mlp) + norm + tables
 
 
 @pytest.mark.one_version
