@@ -24,8 +24,9 @@ PYTHON ?= $(shell for name in python3 python3.13 python3.12 python3.11 python3.1
 .PHONY: run test test-slow test-all test-oldest test-newest lint bench check-gpu check-cuda check-tpu
 .PHONY: check-wheel check-colab constraints llama-cpp
 
-run: $(VENV)/has-base  ## Train the tiny model and print samples.
-	$(BIN)/python -m gptjax.main --config=configs/tiny.py
+run: $(VENV)/has-base  ## Train a small model of Python, and print samples.
+	$(BIN)/python -m gptjax.main --config=configs/quickstart.py
+	@printf '\nNext, on a text of your own:\n  source $(BIN)/activate\n  gptjax train --minutes=10 --config.data.source=my_text.txt\n'
 
 test: $(VENV)/has-test  ## The quick tests, which need no outside data.
 	$(BIN)/python $(PYTEST) --compile-fast -m "not slow"

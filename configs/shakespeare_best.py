@@ -1,4 +1,4 @@
-"""The lowest loss on Tiny Shakespeare in the time that nanoGPT's CPU recipe takes.
+"""A low loss on Tiny Shakespeare in the time of nanoGPT's CPU recipe, with a model that transformers can load.
 
 It is `shakespeare_fast`, made larger and longer, and was tuned in the same way.
 """

@@ -1,4 +1,4 @@
-"""The quick start: a small model of the Python standard library, in about a minute on two cores.
+"""A small model of the Python standard library, in about a minute on two cores.
 
 The blocks are nanochat's, and Muon trains them.
 """

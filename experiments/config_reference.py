@@ -6,7 +6,7 @@ import inspect
 import itertools
 
 from gptjax.config import Config, limits
-from gptjax.config.schema import CHOOSABLE
+from gptjax.config.schema import CHOOSABLE, SIZED
 
 INTRODUCTION = f"""# Settings
 
@@ -15,6 +15,8 @@ JSON. `python experiments/config_reference.py > docs/config.md` writes this page
 
 {", ".join(f"`{key}`" for key in CHOOSABLE)}
 may be `auto`, to be [chosen from the model and the data](tuning.md#what-finetune-chooses).
+With `train.minutes`, {", ".join(f"`{key}`" for key in SIZED)}
+may be `auto`, to be [chosen for the time](dial.md).
 
 ## Limits
 

@@ -1,4 +1,4 @@
-"""A model of equations, a line a document and a symbol a token, with the modern recipe."""
+"""A model of equations, a line a document and a symbol a token, with the recipe of `modern`."""
 
 from ml_collections import ConfigDict
 
@@ -8,13 +8,10 @@ VARIANTS = ("full", "quick")
 
 
 def get_config(variant: str = "full") -> ConfigDict:
-    config = gptjax.default_config()
-    config.model.update(num_layers=3, d_model=96, num_heads=4, context_length=128)
-    config.model.update(norm="rmsnorm", norm_scale=False, embedding_norm=True, qk_norm=True, positions="rope")
-    config.model.update(mlp="relu2", mlp_bias=False, attention_out_bias=False, zero_init=True)
+    config = gptjax.load_config("modern:2")
+    config.model.update(num_layers=3, d_model=96, context_length=128, ngram_rows=8192)
     config.data.update(tokenizer="word", document_masks=True)
-    config.optimizer.update(name="muon", learning_rate=6e-3, muon_momentum=0.9)
-    config.optimizer.update(warmup_steps=0, schedule="linear", final_fraction=0.0)
+    config.optimizer.update(learning_rate=5e-3, muon_momentum=0.85, weight_decay=0.06, ngram_decay=0.7)
     config.train.update(steps=3000, batch_size=16, checkpoint_every=500, eval_every=500, eval_tokens=8192)
     config.train.update(keep_checkpoints=100, keep_best=False, checkpoint_minutes=0)
     if variant == "quick":

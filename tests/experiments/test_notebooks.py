@@ -52,8 +52,8 @@ def printed(outputs):
 
 @pytest.mark.slow
 def test_training_survives_the_stop_button_and_every_cell_runs_again(tmp_path, data_file):
-    (tmp_path / "my text.txt").write_text(data_file("tiny_shakespeare.txt").read_text()[:60_000])
-    *setup, train, sample = filled_in("train", TEXT="my text.txt", MINUTES=0.02)
+    (tmp_path / "my text.txt").write_text(data_file("tiny_shakespeare.txt").read_text()[:20_000])
+    *setup, train, sample = filled_in("train", TEXT="my text.txt", MINUTES=30)
     press_stop = """
 import signal
 real_train, drawn = gptjax.train, []
