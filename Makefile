@@ -25,7 +25,7 @@ PYTHON ?= $(shell for name in python3 python3.13 python3.12 python3.11 python3.1
 .PHONY: check-wheel check-colab constraints llama-cpp
 
 run: $(VENV)/has-base  ## Train a small model of Python, and print samples.
-	$(BIN)/python -m gptjax.main --config=configs/quickstart.py
+	$(BIN)/python -m gptjax.main --config=configs/quickstart.py $(RUN_FLAGS)
 	@printf '\nNext, on a text of your own:\n  source $(BIN)/activate\n  gptjax train --minutes=10 --config.data.source=my_text.txt\n'
 
 test: $(VENV)/has-test  ## The quick tests, which need no outside data.
@@ -38,10 +38,10 @@ test-slow: $(VENV)/has-test $(VENV)/has-reference $(VENV)/has-eval $(VENV)/has-n
 test-all: test test-slow  ## Also the tests against PyTorch, llama.cpp, real models and the data in GPTJAX_DATA.
 
 test-oldest: $(VENV)-oldest/has-test  ## The quick tests, with Python and every dependency at its lower bound.
-	$(<D)/bin/python $(PYTEST) --compile-fast -m "not slow and not one_version"
+	$(<D)/bin/python $(PYTEST) --compile-fast -m "not slow and not one_version" $(TESTS)
 
 test-newest: $(VENV)-newest/has-test  ## The quick tests, with the newest releases that the bounds allow.
-	$(<D)/bin/python $(PYTEST) --compile-fast -m "not slow and not one_version"
+	$(<D)/bin/python $(PYTEST) --compile-fast -m "not slow and not one_version" $(TESTS)
 
 lint: $(VENV)/has-lint
 	$(BIN)/ruff check .

@@ -63,7 +63,7 @@ def check_wheel(uv, folder):
         packed = {name for name in archive.namelist() if ".dist-info/" not in name}
     expect(packed == wanted, f"the wheel and the checkout differ in {sorted(packed ^ wanted)}. See setup.cfg.")
     programs = environment(uv, folder, f"--constraint={CHECKOUT / 'constraints.txt'}", wheel)
-    return f"{len(packed)} files. {train_and_sample(programs, folder)}"
+    return f"{len(packed)} files. {train_and_sample(programs, folder, *SHORT)}"
 
 
 def check_git(uv, folder):

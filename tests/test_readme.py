@@ -1,7 +1,8 @@
 """Runs the README's `sh` blocks, in order, in one shell, in a copy of the checkout.
 
 Training and sweeps are cut short, and texts that the commands name are made up. A block on the line after a comment
-such as `<!-- needs: a TPU pod -->` is not run. The flags and config keys of every block are checked.
+such as `<!-- needs: a TPU pod -->` is not run. The flags and config keys of every block are checked. A
+`python` block that begins with a file's name is saved as that file.
 """
 
 import os
@@ -15,6 +16,7 @@ import pytest
 
 import gptjax
 from gptjax import main
+from gptjax.config import extensions
 from gptjax.data.sources.named import NAMED_DATASETS
 
 ROOT = Path(__file__).parents[1]
@@ -42,6 +44,11 @@ def blocks():
     return BLOCK.findall((ROOT / "README.md").read_text())
 
 
+def save_files(folder):
+    for code, name in re.findall(r"(?ms)^```python\n(# (\w+\.py)\n.*?)^```", (ROOT / "README.md").read_text()):
+        (folder / name).write_text(code)
+
+
 def commands(script):
     """The arguments of each call to gptjax."""
     for line in script.replace("\\\n", " ").splitlines():
@@ -49,11 +56,14 @@ def commands(script):
             yield shlex.split(call[1], comments=True)
 
 
-def test_the_readmes_flags_and_keys_exist(monkeypatch):
+def test_the_readmes_flags_and_keys_exist(monkeypatch, tmp_path):
+    save_files(tmp_path)
     monkeypatch.chdir(ROOT)
     calls = [call for _, script in blocks() for call in commands(script) if "--help" not in call]
     assert calls
     for args in map(main.parse, calls):
+        for name in args.imports:
+            extensions.import_file(tmp_path / name)
         if getattr(args, "config", None) and not any(f"> {args.config}" in script for _, script in blocks()):
             gptjax.load_config(args.config, args.overrides)
 
@@ -66,6 +76,7 @@ def test_the_readmes_commands_run(tmp_path, data_file):
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         shutil.copy(ROOT / name, tmp_path / name)
 
+    save_files(tmp_path)
     script = "".join(script for needs, script in blocks() if not needs)
     text = data_file("tiny_shakespeare.txt").read_text()
     for source in re.findall(r"--(?:config\.data\.(?:val_)?source|data)=([\w./-]+)(?:\s|$)", script):
@@ -77,6 +88,7 @@ def test_the_readmes_commands_run(tmp_path, data_file):
 
     env = {name: value for name, value in os.environ.items() if not re.match("PYTHONPATH|MAKE|VENV|PYTEST_", name)}
     env |= {"PYTEST_FLAGS": "tests/test_package.py", "WORKERS": "0"}  # For `make test`.
+    env["RUN_FLAGS"] = "--config.train.steps=20 --config.data.sample_chars=500000"  # For `make run`.
     options = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
     try:
         result = subprocess.run(["bash", "-c", PROLOGUE + script], cwd=tmp_path, env=env, timeout=1800, **options)

@@ -38,6 +38,7 @@ def recipe(depth: str | None, portable: bool) -> ConfigDict:
             f"The depth {depth!r} should be a number of layers from {DEPTHS[0]} to {DEPTHS[-1]}, as in modern:4.",
         )
         values = derived(WIDTH_A_LAYER * int(depth), {}, accelerated=int(depth) >= 6)
+        del values["data.sample_chars"]  # It only saves time, and prepared data would refuse it.
         if int(depth) >= 4:  # It would read the standard library many times over.
             values |= {"data.source": "fineweb", "data.fit_to_run": True}
     if portable:

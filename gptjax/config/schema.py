@@ -66,7 +66,7 @@ class Config:
 def resolve(config: Config) -> Config:
     """Fills in every setting that follows from others. Call it after all overrides."""
     model, data, optimizer, train = config.model, config.data, config.optimizer, config.train
-    unsized = [key for key in config.automatic if key not in CHOOSABLE]
+    unsized = [key for key in SIZED if key in config.automatic and key not in CHOOSABLE]
     require(
         not unsized,
         f"{''.join(unsized[:1])} is auto, and only `train` and `plan` choose it, given --minutes. "

@@ -224,7 +224,7 @@ def test_what_is_said_of_other_idle_keys(mode, flags, said, capsys):
 
 @pytest.mark.parametrize("name", sorted(gptjax.config.loading.shipped_configs()))
 def test_a_shipped_config_sets_no_idle_key(name, capsys):
-    config = build(Config, gptjax.load_config(name))
+    config = build(Config, gptjax.load_config(f"{name}:2" if name in ("modern", "portable") else name))
     announce_unused(config, config.model.vocab_size or 1)
     assert not capsys.readouterr().err
 

@@ -94,7 +94,7 @@ def test_extensions_are_named_and_never_run(tmp_path, capsys):
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
-        ([], "Give --config to start a run, or --workdir"),
+        ([], "Give --minutes or --config to start a run, or --workdir"),
         (["--workdir=nothing"], "There is no run in nothing"),
         (["--workdir=.", "--restart"], "There is one inside it, such as a."),
         (["--workdir=b", "--config.train.branch_from=nothing@3"], "names no run"),

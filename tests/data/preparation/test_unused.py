@@ -113,7 +113,8 @@ def test_released_data_refuses_what_shows_and_warns_of_the_rest(tmp_path, capsys
 def test_every_shipped_config_takes_any_prepared_data(tmp_path):
     corpus = prepared(save(tmp_path / "a.jsonl", as_jsonl(DOCUMENTS)), tmp_path / "out", val_fraction=0.2)
     for path in (ROOT / "configs").glob("*.py"):
-        for name in [path.stem, *[f"{path.stem}:full"] * ('"full"' in path.read_text())]:
+        names = [path.stem, *[f"{path.stem}:full"] * ('"full"' in path.read_text())]
+        for name in [f"{path.stem}:{depth}" for depth in (2, 4, 12)] if "depth" in path.read_text() else names:
             config = resolve(build(Config, gptjax.load_config(name, {"data.source": corpus.path})))
             masked = prepared(corpus.path, document_masks=config.data.document_masks)  # A fingerprint covers them.
             assert prepare(config.data).fingerprint == masked.fingerprint
