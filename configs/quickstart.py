@@ -1,4 +1,4 @@
-"""What `make run` trains: `modern` on the source of Python's standard library, in about two minutes on two cores."""
+"""What `make run` trains: `modern` on the source of Python's standard library, in a minute or two."""
 
 from ml_collections import ConfigDict
 

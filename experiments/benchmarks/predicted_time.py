@@ -12,7 +12,9 @@ SHAKESPEARE = {"model.d_model": 128, "model.context_length": 64, "train.batch_si
 CASES = {
     "shakespeare": ("shakespeare", {}),
     "4 layers, width 128": ("shakespeare", SHAKESPEARE),
+    "shakespeare_best": ("shakespeare_best", {}),
     "tiny": ("tiny", {}),
+    "quickstart": ("quickstart", {}),
     "width 64, context 512": ("shakespeare", {"model.context_length": 512, "train.batch_size": 4}),
     "6 layers, width 384": (
         "shakespeare",
@@ -44,8 +46,9 @@ if __name__ == "__main__":
         config = gptjax.load_config(*case)
         plan = gptjax.plan(config)
         predicted, real = plan.seconds / config.train.steps, step_seconds(config, plan.vocab_size)
+        share = plan.flops / config.train.steps / real / plan.peak_flops
         print(
             f"{label:25} predicted {predicted:7.4f} s  real {real:7.4f} s  {predicted / real - 1:+4.0%}"
-            f"  (products at {plan.peak_flops / 1e9:.0f} GFLOP/s)",
+            f"  ({share:.0%} of the products' {plan.peak_flops / 1e9:.0f} GFLOP/s)",
             flush=True,
         )

@@ -13,6 +13,7 @@ import numpy as np
 from gptjax.config import Config, DataConfig, flatten, recipe
 from gptjax.config.schema import SIZED
 from gptjax.data import Corpus, TrainLoader, existing_tokenizer
+from gptjax.data.preparation.choice import prepared_source
 from gptjax.data.preparation.size import training_tokens
 from gptjax.data.preparation.vocabulary import possible_vocab_size
 from gptjax.run.blueprint import Blueprint
@@ -26,7 +27,7 @@ from gptjax.system.errors import Error
 FEWEST_STEPS = 20
 MOST_EPOCHS = 16  # More passes gain next to nothing, however strong the decay.
 _CPU_MFU = 0.35
-_ASSUMED_COMPILATION = {"cpu": 4, "gpu": 20, "tpu": 20}  # Seconds, until it is measured.
+_CPU_COMPILATION, _OTHER_COMPILATION = 4, 20  # Seconds, until it is measured.
 # A run compiles its step, its first weights, its validation and its sampling, and saves. In compilations of the step:
 _FIXED_WORK = 2.3
 _TIMED_SHARE, _LONGEST_TIMING = 0.025, 30  # Of the time, and in seconds.
@@ -64,7 +65,7 @@ class _Dial:
         dtype = self.given.get("train.dtype", "float32" if self.on_cpu else "bfloat16")
         self.peak = machine.peak(dtype, config.train.precision)
         self.rate = self.peak * (machine.mfu or (_CPU_MFU if self.on_cpu else ASSUMED_MFU))
-        self.compilation = _ASSUMED_COMPILATION[machine.platform]
+        self.compilation = _CPU_COMPILATION if self.on_cpu else _OTHER_COMPILATION
         self.flops = self.rate * max(seconds - (2 + _FIXED_WORK) * self.compilation, seconds / 10)
 
     def choose(self, corpus_of: Callable[[DataConfig], Corpus]) -> Choice:
@@ -78,15 +79,7 @@ class _Dial:
         if self.sizing:
             sized = self._sized({"data.vocab_size": vocabulary}, corpus_tokens)
             values = {key: sized[key] for key in self.keys if key in SIZED} | values
-        draft = with_values(
-            self.config, values | ({} if "train.steps" in self.config.automatic else {"train.steps": 1})
-        )
-        if corpus:
-            with console.muted():
-                draft = chosen(draft, corpus, self.machine.devices)
-        # What is left `auto` has a length that the data can bear.
-        most = MOST_EPOCHS * corpus_tokens / draft.tokens_per_step if self.sizing else draft.train.steps
-        most = max(most, FEWEST_STEPS) if "train.steps" in self.config.automatic else math.inf
+        draft, most = self._draft(values, corpus, corpus_tokens)
 
         settled = settle(draft, vocabulary)
         step_flops = Blueprint(settled).flops_per_token * settled.tokens_per_step
@@ -109,7 +102,7 @@ class _Dial:
         """The open settings of the data, from a guess at its size. For other hardware nothing need be prepared."""
         data, values = self.config.data, dict[str, Any]()
         size = hosts.on_first(lambda: training_tokens(data))
-        tokens, is_prepared = size or (math.inf, False)
+        tokens, is_prepared = size[0] if size else math.inf, bool(prepared_source(data))
         if self.sizing:
             sized = self._sized({}, tokens)
             needed = sized["train.steps"] * sized["train.batch_size"] * sized["model.context_length"]
@@ -128,6 +121,16 @@ class _Dial:
                 raise
         values["data.vocab_size"] = bound if bound < data.vocab_size else 2 * bound
         return values, corpus_of(with_values(self.config, values).data)
+
+    def _draft(self, values: dict[str, Any], corpus: Corpus | None, corpus_tokens: float) -> tuple[Config, float]:
+        """A config with the step to time, and the most steps that the data bears, if the config leaves those `auto`."""
+        limited = "train.steps" in self.config.automatic
+        draft = with_values(self.config, values if limited else values | {"train.steps": 1})
+        if corpus:
+            with console.muted():
+                draft = chosen(draft, corpus, self.machine.devices)
+        most = MOST_EPOCHS * corpus_tokens / draft.tokens_per_step if self.sizing else draft.train.steps
+        return draft, max(most, FEWEST_STEPS) if limited else math.inf
 
     def _sized(self, known: dict[str, Any], corpus_tokens: float) -> dict[str, Any]:
         """The width whose optimal length is nearest to what the time and the text allow, and all that follows."""

@@ -124,7 +124,9 @@ def test_the_vocabulary_suits_any_script(steady, tmp_path, letters):
 
 def test_prepared_data_keeps_its_tokenizer(steady, run_file, tmp_path, capsys):
     gptjax.prepare(gptjax.load_config(run_file), tmp_path / "data")
-    assert plan(2, data__source=tmp_path / "data").vocab_size == 15 and "no effect" not in capsys.readouterr().err
+    assert plan(2, data__source=tmp_path / "data").vocab_size == 15
+    assert plan(2, data__mixture=[tmp_path / "data", write_corpus(tmp_path / "more.txt", seed=1)]).vocab_size == 15
+    assert "no effect" not in capsys.readouterr().err
 
 
 def test_tuning_takes_no_longer_than_the_time_or_than_the_data_bears(steady, words, tmp_path, capsys):
