@@ -25,7 +25,7 @@ from gptjax.system import clock, console, hosts, runtime
 from gptjax.system.errors import Error
 
 FEWEST_STEPS = 20
-MOST_EPOCHS = 16  # More passes gain next to nothing, however strong the decay.
+MOST_EPOCHS = 8  # Beyond this the validation loss rises, even under the stronger decay.
 _CPU_MFU = 0.35
 _CPU_COMPILATION, _OTHER_COMPILATION = 4, 20  # Seconds, until it is measured.
 # A run compiles its step, its first weights, its validation and its sampling, and saves. In compilations of the step:

@@ -69,8 +69,7 @@ class Trainer:
         self._by_row = self._sharding(("batch",), (shards,))
         self.abstract_state = self._describe_state()
         self.shardings: State = jax.tree.map(lambda array: array.sharding, self.abstract_state)
-        options = xla_options.for_training(platform, train.deterministic, config.model.d_model)
-        self._jit = functools.partial(jax.jit, compiler_options=options)
+        self._jit = functools.partial(jax.jit, compiler_options=xla_options.for_training(platform, train.deterministic))
         self._score = self._jit(functools.partial(evaluation_sums, config, self.model), out_shardings=self._replicated)
 
     def initial_state(self, params: Params | None = None) -> State:

@@ -28,17 +28,7 @@ CPU_INFERENCE: dict[str, dict[str, Any]] = {
 ONE_KERNEL = {"xla_cpu_small_call": "true", "inlineable": "false"}
 
 
-# A small step is mostly short sums and elementwise work, which XLA's own loops do faster than that library. They add
-# in a row rather than in a tree, which over a larger model's weights would round too much.
-_SMALL_STEP = {
-    "xla_cpu_experimental_ynn_fusion_type": "",
-    "xla_disable_hlo_passes": "tree_reduction_rewriter",
-    "xla_cpu_prefer_vector_width": 512,
-}
-SMALL_WIDTH = 256
-
-
-def for_training(platform: str, deterministic: bool, width: int) -> dict[str, Any]:
+def for_training(platform: str, deterministic: bool) -> dict[str, Any]:
     if platform != "gpu":
-        return {} if platform != "cpu" else _LEAN | _SMALL_STEP if width <= SMALL_WIDTH else _LEAN
+        return _LEAN if platform == "cpu" else {}
     return gpu_compiler.missing_flags() | ({"xla_gpu_deterministic_ops": True} if deterministic else {})
