@@ -1,4 +1,4 @@
-"""Times whole processes on Tiny Shakespeare: nanoGPT's CPU recipe on PyTorch, and gptjax's two configs for it.
+"""Times whole processes on Tiny Shakespeare: nanoGPT's CPU recipe on PyTorch, and gptjax's configs for it.
 
 Each starts from the text, with empty caches, and ends with the loss on the whole validation text and a saved model.
 The baseline gets gptjax's allocator setting, and skips nanoGPT's validation along the way.
@@ -81,7 +81,7 @@ def compare(text, pythons, configs, rounds):
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--text", required=True, help="the file of Tiny Shakespeare")
-    parser.add_argument("--configs", default="shakespeare_fast,shakespeare_best")
+    parser.add_argument("--configs", default="shakespeare_fast,shakespeare_best,shakespeare_record")
     parser.add_argument("--rounds", type=int, default=3, help="each has its own seed")
     parser.add_argument("--python", nargs="+", default=[sys.executable], help="interpreters, to try another JAX")
     parser.add_argument("--stock-mkl", action="store_true", help="let MKL hold back on AMD's processors")
