@@ -65,17 +65,19 @@ def derived(
     group = values.get("model.num_kv_heads") or 1
     heads = put("model.num_heads", max(1, round(width / head / group)) * group)
     put("model.head_dim", head if width % (2 * heads) else None)
-    usual_context = (
-        128 if width < 128 else 256 if width < 256 else 512 if width < 512 else 1024 if width < 768 else 2048
-    )
-    length = values.get("train.sequence_length")
-    context = put("model.context_length", max(min(usual_context, _power_of_2(corpus_tokens / 256)), length or 8))
-    put("model.init_std", _rounded(max(0.02, 0.5 / width**0.5)))
 
     usual_vocabulary = 1024 if width < 96 else 2048 if width < 256 else 8192 if width < 512 else 32_000
     vocabulary = put("data.vocab_size", min(usual_vocabulary, max(512, _power_of_2(corpus_tokens / 512))))
     put("data.sample_chars", 1000 * vocabulary)
     put("data.max_tokens", None)
+
+    # The tokens of a small vocabulary are short, so it takes more of them to hold a paragraph.
+    shortest = 256 if vocabulary <= 512 else 128
+    usual_context = shortest if width < 128 else 256 if width < 256 else 512 if width < 512 else 1024
+    usual_context *= 2 if width >= 768 else 1
+    length = values.get("train.sequence_length")
+    context = put("model.context_length", max(min(usual_context, _power_of_2(corpus_tokens / 256)), length or 8))
+    put("model.init_std", _rounded(max(0.02, 0.5 / width**0.5)))
 
     tokens = tokens or TOKENS_A_WEIGHT * weights(values)
     share = tokens / (_REFERENCE_BATCH * _REFERENCE_STEPS)
