@@ -35,6 +35,7 @@ def _command(arguments, log, output, env):
     for number in ENDING_SIGNALS:  # The soak itself may run under nohup.
         signal.signal(number, signal.default_int_handler if number == signal.SIGINT else signal.SIG_DFL)
     os.environ.update(env)
+    sys.dont_write_bytecode = True  # With a full disk it would be stored cut short.
     os.environ.pop("JAX_COMPILATION_CACHE_DIR", None)  # So that programs lie in the cache that faults reach.
     sys.argv[1:] = arguments
     try:

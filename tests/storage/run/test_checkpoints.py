@@ -72,7 +72,7 @@ def test_a_full_disk_is_a_clear_error_with_older_checkpoints_intact(run_file, tr
     before = snapshot(paused / "checkpoints")
     flags = f"--config={run_file}", f"--workdir={paused}", "--config.train.keep_checkpoints=1"
     read_only_cache = {"JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "inf"}
-    _, stderr = finish(spawn(*flags, program=("-c", limited), env=read_only_cache), status=2)
+    _, stderr = finish(spawn(*flags, program=("-B", "-c", limited), env=read_only_cache), status=2)
     assert "Cannot save a checkpoint" in stderr
     assert "Traceback" not in stderr, stderr
     assert before.items() <= snapshot(paused / "checkpoints").items()

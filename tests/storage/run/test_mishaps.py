@@ -188,7 +188,9 @@ def test_a_save_that_a_bucket_fails_leaves_nothing_and_can_be_repeated(bucket, g
     assert [path.name for path in as_path(bucket).iterdir()] == ["2"]
 
 
-def test_a_save_that_does_not_fit_leaves_nothing_and_can_be_repeated(tmp_path):
+def test_a_save_that_does_not_fit_leaves_nothing_and_can_be_repeated(tmp_path, monkeypatch):
+    # Under the limit, Python would store a module's bytecode cut short, for another process to fail on. Hence -B too.
+    monkeypatch.setattr("sys.dont_write_bytecode", True)
     checkpoints, limits = save(tmp_path, 1), resource.getrlimit(resource.RLIMIT_FSIZE)
     resource.setrlimit(resource.RLIMIT_FSIZE, (3000, limits[1]))
     try:
@@ -328,7 +330,7 @@ def test_two_hosts_share_a_failed_save_and_damage_and_restore_in_another_layout(
     with socket.socket() as free:
         free.bind(("127.0.0.1", 0))
         address = f"127.0.0.1:{free.getsockname()[1]}"
-    finish(*(spawn(tmp_path, address, host, devices=2, program=("-c", HOSTS)) for host in range(2)))
+    finish(*(spawn(tmp_path, address, host, devices=2, program=("-B", "-c", HOSTS)) for host in range(2)))
     for host in range(2):
         seen = json.loads((tmp_path / f"seen-{host}").read_text())
         assert seen == ["Cannot save a checkpoint in", None, [2, True], [1, True], "The checkpoint"]
