@@ -61,7 +61,7 @@ def test_a_run_is_stored_as_plain_numbers_and_resumes_and_repeats(words, tmp_pat
 @pytest.mark.slow
 def test_two_hosts_make_one_choice(words, tmp_path):
     flags = "--minutes=30", f"--config.data.source={words}", "--config.model.d_model=32", f"--workdir={tmp_path}"
-    finish(*spawn_hosts(*flags, "--config.train.stop_after=2"))
+    finish(*spawn_hosts(*flags, "--config.train.stop_after=2", "--config.train.log_every=1"))
     assert metrics(tmp_path)[-1]["step"] == 2 and gptjax.stored_config(tmp_path).train.batch_size % 4 == 0
 
 
