@@ -63,15 +63,19 @@ class Config:
         return self.train.batch_size * self.sequence_length
 
 
+def unsized_keys(config: Config) -> list[str]:
+    """Those that are `auto`, and that only `train.minutes` can decide."""
+    return [key for key in SIZED if key in config.automatic and key not in CHOOSABLE]
+
+
 def resolve(config: Config) -> Config:
     """Fills in every setting that follows from others. Call it after all overrides."""
     model, data, optimizer, train = config.model, config.data, config.optimizer, config.train
-    unsized = [key for key in SIZED if key in config.automatic and key not in CHOOSABLE]
-    require(
-        not unsized,
-        f"{''.join(unsized[:1])} is auto, and only `train` and `plan` choose it, given --minutes. "
-        "Give that, or a number, or a config with a depth, such as modern:4.",
-    )
+    if unsized := unsized_keys(config):
+        raise Error(
+            f"{unsized[0]} is auto, and only `train` and `plan` choose it, given --minutes. "
+            "Give that, or a number, or a config with a depth, such as modern:4."
+        )
     require(
         config.sequence_length <= model.context_length,
         f"train.sequence_length={train.sequence_length} exceeds model.context_length={model.context_length}. "

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from gptjax.config import Config, DataConfig, extensions, flatten
-from gptjax.config.schema import CHOOSABLE, resolve
+from gptjax.config.schema import resolve, unsized_keys
 from gptjax.data import Corpus, Tokenizer, TrainLoader, prepare
 from gptjax.data.examples import Examples
 from gptjax.system import console
@@ -28,11 +28,6 @@ def open_keys(config: Config) -> list[str]:
     return list(dict.fromkeys([*config.automatic, *["train.steps"] * bool(_epochs(config) or minutes_of(config))]))
 
 
-def is_unsized(config: Config) -> bool:
-    """Whether it leaves open what only `train.minutes` can decide."""
-    return not {*config.automatic} <= {*CHOOSABLE}
-
-
 def require_choosable(config: Config) -> None:
     """What can be refused before the data is prepared."""
     keys, data = open_keys(config), config.data
@@ -40,7 +35,7 @@ def require_choosable(config: Config) -> None:
         "train.steps" not in keys or not data.fit_to_run or data.max_tokens,
         "The run takes its length from the data, and data.fit_to_run the data's from the run. Set that to false.",
     )
-    if is_unsized(config):
+    if unsized_keys(config):
         require(
             not config.train.init_from,
             "The model in train.init_from has its size already. To tune it, give --config=finetune.",
@@ -95,7 +90,7 @@ def with_numbers(config: Config, tokenizer: Tokenizer | None, devices: int) -> C
     if not open_keys(config):
         return config
     require_choosable(config)
-    resolve(config)
+    resolve(config)  # For its refusals, before the data is prepared.
     return chosen(config, prepare(config.data, tokenizer=tokenizer), devices)
 
 

@@ -5,7 +5,6 @@ import jax
 from gptjax.model import Params, count_parameters
 from gptjax.ops.orthogonalize import ROUNDS
 from gptjax.run.blueprint import Blueprint
-from gptjax.run.machine import matmul_rate as matmul_rate
 from gptjax.run.memory import scored_keys
 
 # What each thing costs a CPU, in the FLOPs that `matmul_rate` gets through in the same time. These are fitted to
