@@ -6,7 +6,7 @@ import inspect
 import itertools
 
 from gptjax.config import Config, limits
-from gptjax.config.schema import CHOOSABLE, SIZED
+from gptjax.config.auto import CHOOSABLE, SIZED
 
 INTRODUCTION = f"""# Settings
 

@@ -63,7 +63,7 @@ def plan(
     machine, (asked, tokenizer) = Machine(hardware, mfu), _with_source_model(build(Config, config))
     choice = dialled(asked, lambda settings: data.prepare(settings, tokenizer=tokenizer), machine)
     asked = with_numbers(choice.config, tokenizer, machine.devices)
-    result = make_plan(resolve(asked), hardware, compile, mfu, price, choice.step_seconds)
+    result = make_plan(resolve(asked), machine, compile, price, choice.step_seconds)
     announce_unused(asked, result.vocab_size)
     return replace(result, chosen=choice.values)
 

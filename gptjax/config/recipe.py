@@ -9,9 +9,9 @@ from typing import Any
 
 from ml_collections import ConfigDict
 
+from gptjax.config.auto import AUTO, SIZED
 from gptjax.config.loading import default_config
 from gptjax.config.model import ModelConfig
-from gptjax.config.schema import AUTO, SIZED
 from gptjax.config.training import OptimizerConfig
 from gptjax.system.errors import require
 

@@ -12,7 +12,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, TypeVar
 
-from gptjax.config import extensions, limits
+from gptjax.config import auto, extensions, limits
 from gptjax.config.data import DataConfig
 from gptjax.config.extensible import Extensible
 from gptjax.config.model import ModelConfig
@@ -22,21 +22,6 @@ from gptjax.system.errors import Error, did_you_mean, require
 Section = TypeVar("Section")
 # No setting, but a record of which settings came from flags. A ConfigDict keeps it as an attribute, out of sight.
 OVERRIDDEN = "overridden"
-AUTO = "auto"
-# As the value of one of these, it leaves the number to `run/choosing.py`, which needs only the model and the data.
-CHOOSABLE = (
-    *("train.steps", "train.batch_size", "train.sequence_length", "train.eval_every"),
-    *("optimizer.learning_rate", "optimizer.warmup_steps"),
-)
-# With `train.minutes`, `run/dial.py` chooses these.
-SIZED = (
-    *("model.num_layers", "model.d_model", "model.num_heads", "model.head_dim", "model.context_length"),
-    *("model.init_std", "model.ngram_length", "model.ngram_rows"),
-    *("data.vocab_size", "data.sample_chars", "data.max_tokens"),
-    *("optimizer.learning_rate", "optimizer.weight_decay", "optimizer.ngram_decay", "optimizer.muon_momentum"),
-    *("train.steps", "train.batch_size", "train.eval_every", "train.final_eval_tokens", "train.dtype"),
-)
-_STAND_INS = {"model.head_dim": 64}  # Unlike its default, it suits any width and any number of heads.
 
 
 @dataclass(frozen=True)
@@ -63,15 +48,10 @@ class Config:
         return self.train.batch_size * self.sequence_length
 
 
-def unsized_keys(config: Config) -> list[str]:
-    """Those that are `auto`, and that only `train.minutes` can decide."""
-    return [key for key in SIZED if key in config.automatic and key not in CHOOSABLE]
-
-
 def resolve(config: Config) -> Config:
     """Fills in every setting that follows from others. Call it after all overrides."""
     model, data, optimizer, train = config.model, config.data, config.optimizer, config.train
-    if unsized := unsized_keys(config):
+    if unsized := auto.unsized(config.automatic):
         raise Error(
             f"{unsized[0]} is auto, and only `train` and `plan` choose it, given --minutes. "
             "Give that, or a number, or a config with a depth, such as modern:4."
@@ -138,10 +118,10 @@ def build(section: type[Section], values: Any, prefix: str = "") -> Section:
         if dataclasses.is_dataclass(kinds.get(key)):
             checked[key] = build(kinds[key], value, f"{prefix}{key}.")
             given = value.items() if hasattr(value, "items") else ()
-            if left := [f"{key}.{name}" for name, each in given if _is_auto(f"{key}.{name}", each)]:
+            if left := [f"{key}.{name}" for name, each in given if auto.is_auto(f"{key}.{name}", each)]:
                 checked["automatic"] = (*checked.get("automatic", ()), *left)
-        elif _is_auto(f"{prefix}{key}", value):
-            checked |= {key: _STAND_INS[prefix + key]} if prefix + key in _STAND_INS else {}
+        elif auto.is_auto(f"{prefix}{key}", value):
+            checked |= {key: auto.STAND_INS[prefix + key]} if prefix + key in auto.STAND_INS else {}
         elif key in kinds:
             checked[key] = convert(f"{prefix}{key}", value, kinds[key])
         else:
@@ -154,16 +134,12 @@ def build(section: type[Section], values: Any, prefix: str = "") -> Section:
     return section(**ours, **({"extra": tuple(extra)} if extra else {}))
 
 
-def _is_auto(key: str, value: Any) -> bool:
-    return key in (*CHOOSABLE, *SIZED) and isinstance(value, str) and value == AUTO
-
-
 def as_dict(section: Any) -> dict[str, Any]:
     """The nested plain settings that `build` takes."""
     values = {key: as_dict(value) if dataclasses.is_dataclass(value) else value for key, value in vars(section).items()}
     extra = values.pop("extra", ())
     for home, _, name in (key.partition(".") for key in values.pop("automatic", ())):
-        values[home][name] = AUTO
+        values[home][name] = auto.AUTO
     return {key: value for key, value in values.items() if key != OVERRIDDEN or value} | dict(extra)
 
 

@@ -68,9 +68,8 @@ class Model(Weighted):
         states, caches = self._declarations().get(STATES, {}), Cache.empty(self.config, rows, slots, self.execution)
         first = self._declarations().get(FIRST_STATES, {})
         first = jax.tree.map(lambda x_1: jnp.zeros((rows, *x_1.shape[1:]), x_1.dtype), first)
-        return [{name: empty(state, cache) for name, state in states.items()} for cache in caches] + [first] * bool(
-            first
-        )
+        layers = [{name: empty(state, cache) for name, state in states.items()} for cache in caches]
+        return [*layers, first] if first else layers
 
     @nn.nowrap
     def _declarations(self) -> dict[str, Any]:

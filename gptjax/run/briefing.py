@@ -79,7 +79,7 @@ def brief(ready: Ready, workdir: Workdir, step: int) -> None:
     if epochs >= MANY_EPOCHS:
         warn(
             f"this run repeats its data {epochs:,.1f} times, and may memorise it. "
-            "Watch the validation loss, or give it more text or fewer train.steps."
+            "Watch the validation loss, or give it more text or a shorter run."
         )
     if stored and train.steps > stored.train.steps:
         again = " The rate goes over to it from where it was, in a new warmup." * bool(trainer.schedule.raises)

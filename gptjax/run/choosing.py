@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from gptjax.config import Config, DataConfig, extensions, flatten
-from gptjax.config.schema import resolve, unsized_keys
+from gptjax.config import Config, DataConfig, extensions, flatten, resolve
+from gptjax.config.auto import unsized
 from gptjax.data import Corpus, Tokenizer, TrainLoader, prepare
 from gptjax.data.examples import Examples
 from gptjax.system import console
@@ -35,7 +35,7 @@ def require_choosable(config: Config) -> None:
         "train.steps" not in keys or not data.fit_to_run or data.max_tokens,
         "The run takes its length from the data, and data.fit_to_run the data's from the run. Set that to false.",
     )
-    if unsized_keys(config):
+    if unsized(config.automatic):
         require(
             not config.train.init_from,
             "The model in train.init_from has its size already. To tune it, give --config=finetune.",

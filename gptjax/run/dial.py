@@ -11,7 +11,7 @@ import jax
 import numpy as np
 
 from gptjax.config import Config, DataConfig, flatten, recipe
-from gptjax.config.schema import SIZED, unsized_keys
+from gptjax.config.auto import SIZED, unsized
 from gptjax.data import Corpus, TrainLoader, existing_tokenizer
 from gptjax.data.preparation.choice import prepared_source
 from gptjax.data.preparation.size import training_tokens
@@ -59,7 +59,7 @@ class _Dial:
 
     def __init__(self, config: Config, seconds: float, machine: Machine) -> None:
         self.began, self.config, self.seconds, self.machine = clock.began(), config, seconds, machine
-        self.keys, self.sizing = open_keys(config), bool(unsized_keys(config))
+        self.keys, self.sizing = open_keys(config), bool(unsized(config.automatic))
         self.given = {key: value for key, value in flatten(config).items() if key not in self.keys}
         self.on_cpu = machine.platform == "cpu"
         dtype = self.given.get("train.dtype", "float32" if self.on_cpu else "bfloat16")

@@ -2,7 +2,7 @@
 
 import contextlib
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import jax
 import jax.numpy as jnp
@@ -12,7 +12,7 @@ from gptjax.model import Execution
 from gptjax.system import hosts
 from gptjax.system.errors import Error, require
 from gptjax.system.files import cache_dir, read_json, write_json
-from gptjax.system.hardware import CHIPS, chip_of, parse_hardware
+from gptjax.system.hardware import CHIPS, Chip, chip_of, parse_hardware
 
 ASSUMED_MFU = 0.4
 _SAME_RATE = 1.3  # Two measurements that lie within this factor differ by noise.
@@ -24,10 +24,16 @@ class Machine:
 
     hardware: str | None = None
     mfu: float | None = None
+    _measured: dict[str, float] = field(default_factory=dict, init=False, repr=False, compare=False)
 
     def __post_init__(self) -> None:
         valid = self.mfu is None or 1e-6 <= self.mfu <= 1
         require(valid, f"--mfu={self.mfu} should be a share from 1e-6 to 1, such as 0.4.")
+
+    @property
+    def chip(self) -> Chip | None:
+        """None, if its maker's figures are unknown."""
+        return CHIPS[parse_hardware(self.hardware)[0]] if self.hardware else chip_of(jax.devices()[0])
 
     @property
     def devices(self) -> int:
@@ -35,15 +41,17 @@ class Machine:
 
     @property
     def platform(self) -> str:
-        return CHIPS[parse_hardware(self.hardware)[0]].platform if self.hardware else jax.default_backend()
+        return self.chip.platform if self.chip else jax.default_backend()
 
     def peak(self, dtype: str, precision: str) -> float:
         """The FLOP/s of all its devices."""
-        if chip := CHIPS[parse_hardware(self.hardware)[0]] if self.hardware else chip_of(jax.devices()[0]):
-            return chip.peak(dtype, precision) * self.devices
-        rate = matmul_rate(dtype, precision)
-        rate = hosts.on_first(lambda: _steady(rate, f"{self.platform}-{dtype}-{precision}"))
-        return rate * (1 if self.platform == "cpu" else self.devices)  # A host's CPU devices share its cores.
+        if self.chip:
+            return self.chip.peak(dtype, precision) * self.devices
+        if (name := f"{self.platform}-{dtype}-{precision}") not in self._measured:
+            rate = matmul_rate(dtype, precision)
+            self._measured[name] = hosts.on_first(lambda: _steady(rate, name))
+        sharing = self.platform == "cpu"  # A host's CPU devices share its cores.
+        return self._measured[name] * (1 if sharing else self.devices)
 
 
 def matmul_rate(dtype: str = "float32", precision: str = "full") -> float:

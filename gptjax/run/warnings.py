@@ -226,7 +226,7 @@ class Watcher:
         if each * (step - began) >= MANY_EPOCHS and not self._counts["epochs"] and self._count("epochs"):
             reached, mixed = min(step, began + math.ceil(MANY_EPOCHS / each)), bool(settings.get("data.mixture"))
             over = f"over {'one of its sources' if mixed else 'its text'}, of {each * (steps - began):,.1f} in all"
-            advice = f"Try fewer train.steps{', other data.weights' * mixed} or more text."
+            advice = f"Try a shorter run{', other data.weights' * mixed} or more text."
             text = f"By step {reached:,} the run has made {MANY_EPOCHS} epochs {over}, and may memorise it. {advice}"
             yield RunWarning("epochs", reached, text)
 

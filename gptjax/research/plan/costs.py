@@ -25,7 +25,7 @@ from gptjax.storage.stored import QUANTIZERS, part_specs
 from gptjax.system import console
 from gptjax.system.errors import require
 from gptjax.system.gpu_compiler import gpu_devices
-from gptjax.system.hardware import CHIPS, chip_of, parse_hardware, tpu_devices
+from gptjax.system.hardware import tpu_devices
 from gptjax.training.objective import OWN
 from gptjax.training.trainable import LORA
 
@@ -39,26 +39,22 @@ REPORTED_MFU = {
 
 def make_plan(
     config: Config,
-    hardware: str | None = None,
+    machine: Machine,
     compile: bool = False,
-    mfu: float | None = None,
     price: float | None = None,
     step_seconds: float | None = None,
 ) -> Plan:
-    """`config` is resolved. `mfu` is the share of peak FLOP/s to assume, and `price` that of an hour of it all.
-
-    `step_seconds` is the time of a step, where that is known.
-    """
+    """`config` is resolved. `price` is that of an hour of the machine, and `step_seconds` a step's time, if known."""
     require(price is None or 0 <= price <= 1e12, f"--price={price} should be from 0 to 1e12.")
-    if hardware:
-        name, count = parse_hardware(hardware)
-        chip: Any = CHIPS[name]
-        devices = Devices(SimpleNamespace(platform=chip.platform, compute_capability="8.0"), count, chip.memory)
+    hardware, chip, mfu = machine.hardware, machine.chip, machine.mfu
+    if hardware and chip:
+        example = SimpleNamespace(platform=chip.platform, compute_capability="8.0")
+        devices = Devices(example, machine.devices, chip.memory)
     else:
-        chip, devices = chip_of(jax.devices()[0]), Devices.of(jax.devices())
+        devices = Devices.of(jax.devices())
     target = None
     if compile:
-        target = {"tpu": tpu_devices, "gpu": gpu_devices}[chip.platform](hardware) if hardware else jax.devices()
+        target = {"tpu": tpu_devices, "gpu": gpu_devices}[machine.platform](hardware) if hardware else jax.devices()
 
     config = replace(config, model=replace(config.model, vocab_size=vocab_size(config)))
     model, train = config.model, config.train
@@ -83,7 +79,7 @@ def make_plan(
 
     tokens, per_token = train.steps * config.tokens_per_step, blueprint.flops_per_token
     on_cpu = devices.example.platform == "cpu"
-    peak = Machine(hardware, mfu).peak(train.dtype, train.precision)
+    peak = machine.peak(train.dtype, train.precision)
     if step_seconds:
         mfu = per_token * config.tokens_per_step / step_seconds / peak
     elif mfu is None and on_cpu:
@@ -180,8 +176,8 @@ def vocab_size(config: Config) -> int:
 
 def _parts(specs: Params) -> Params:
     """In the order in which a token meets them."""
-    order = ["token_embedding", "position_embedding", "ngrams", "attention_norm", "attention", "mlp_norm", "mlp"]
-    order += ["hidden"]
+    embeddings = "token_embedding", "position_embedding", "ngrams"
+    order = *embeddings, "attention_norm", "attention", "mlp_norm", "mlp", "hidden"
     rest = {name: part for name, part in specs.items() if name != "blocks"}
     parts = {f"blocks.{name}" if name in rest else name: part for name, part in specs["blocks"].items()} | rest
     return dict(sorted(parts.items(), key=lambda item: [*order, item[0]].index(item[0])))
