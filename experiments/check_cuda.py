@@ -37,6 +37,9 @@ CASES = [
     ("125m:full", "h200-8", {"train.dtype": "bfloat16", "train.remat": "full"}, 127, 51.0),
     ("125m:full", "h100-8", {}, 412, 48.2),
     ("gpt2:full", "h100-8", {"model.sliding_window": 256, "model.window_pattern": "SSSL"}, 115, 49.07),
+    ("modern:12", "h100-8", {}, 127, 45.2),
+    ("modern:12", "h100-8", MASKS | {"mesh.fsdp": 2, "mesh.tensor": 2}, 206, 43.8),
+    ("modern:26", "h100-8", {}, 2650, 739),
     ("gpt3", "h100-512", {}, 1350, 7940),
 ]
 
