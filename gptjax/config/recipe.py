@@ -66,7 +66,7 @@ def derived(
     heads = put("model.num_heads", max(1, round(width / head / group)) * group)
     put("model.head_dim", head if width % (2 * heads) else None)
 
-    usual_vocabulary = 1024 if width < 96 else 2048 if width < 256 else 8192 if width < 512 else 32_000
+    usual_vocabulary = 1024 if width < 64 else 2048 if width < 256 else 8192 if width < 512 else 32_000
     vocabulary = put("data.vocab_size", min(usual_vocabulary, max(512, _power_of_2(corpus_tokens / 512))))
     put("data.sample_chars", 1000 * vocabulary)
     put("data.max_tokens", None)
